@@ -1,0 +1,22 @@
+"""Learn a small continuous-time state-space model from recordings of a machine."""
+
+import importlib
+from typing import Any
+
+# Imported on first use, so that `latent-ssm --help` does not wait for torch.
+_MODULES = {
+    "Config": "config",
+    "LatentSSMError": "errors",
+    "Trajectories": "data.trajectories",
+}
+__all__ = list(_MODULES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""Recordings: their description, storage and splits. Nothing here imports torch."""

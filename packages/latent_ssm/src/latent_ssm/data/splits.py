@@ -1,0 +1,88 @@
+"""Cut recordings at gaps, hold part of them out, and recognise later what was trained on."""
+
+import hashlib
+from itertools import pairwise
+
+import numpy as np
+
+from latent_ssm.data.trajectories import Trajectories
+
+# For each episode's fingerprint, the stretches of it (first, one past the last) that trained.
+TrainedParts = dict[str, list[tuple[int, int]]]
+MIN_EPISODES_TO_SPLIT = 8
+
+
+def find_gaps(times: np.ndarray) -> np.ndarray:
+    """Indices of the stamps that follow a pause far longer than this recording's usual steps."""
+    steps = np.diff(times)
+    if not len(steps):
+        return np.zeros(0, np.int64)
+    # The second bound keeps a recording whose steps are all uneven in one piece.
+    usual, long = np.quantile(steps, [0.5, 0.9], method="lower")
+    return np.flatnonzero(steps > max(3.5 * usual, 2.5 * long)) + 1
+
+
+def split_at_gaps(data: Trajectories) -> Trajectories:
+    spans: list[tuple[int, int]] = []
+    for start, stop in data.spans.tolist():
+        spans += pairwise([start, *(start + find_gaps(data.time[start:stop])), stop])
+    return data.select(spans)
+
+
+def split(data: Trajectories, fraction: float, window: int) -> tuple[Trajectories, Trajectories]:
+    """Training and validation parts, each stretch of which holds `window` observations or more.
+
+    Whole episodes are held out if there are enough of like length, and otherwise the end of each.
+    The split depends on the data alone, so that every seed is judged on the same part.
+    """
+    data = data.select(data.spans[data.lengths >= window])
+    lengths = data.lengths
+    if len(data) >= MIN_EPISODES_TO_SPLIT and lengths.max() <= 0.25 * lengths.sum():
+        return _split_episodes(data, fraction)
+    held = np.maximum(np.round(fraction * lengths).astype(np.int64), window)
+    held[lengths - held < window] = 0
+    if not held.any() and len(data) > 1:
+        return _split_episodes(data, fraction)
+    starts, stops = data.spans.T
+    validation = np.stack([stops - held, stops], axis=1)[held > 0]
+    return data.select(np.stack([starts, stops - held], axis=1)), data.select(validation)
+
+
+def _split_episodes(data: Trajectories, fraction: float) -> tuple[Trajectories, Trajectories]:
+    order = np.random.default_rng(0).permutation(len(data))
+    count = max(1, round(fraction * len(data)))
+    return data[np.sort(order[count:])], data[np.sort(order[:count])]
+
+
+def _fingerprint(data: Trajectories, start: int, stop: int) -> str:
+    digest = hashlib.blake2b(str(stop - start).encode(), digest_size=8)
+    digest.update(data.actions[start : stop - 1].astype(np.float32).tobytes())
+    for row in (start, (start + stop) // 2):
+        for values in data.streams.values():
+            digest.update(values[row : row + 1].astype(np.float32).tobytes())
+    return digest.hexdigest()
+
+
+def trained_parts(data: Trajectories, training: Trajectories) -> TrainedParts:
+    """Where `training`, a selection of `data`, lies, in terms that survive copying the episodes."""
+    parts: TrainedParts = {}
+    for start, stop in data.spans.tolist():
+        inside = (training.spans[:, 0] >= start) & (training.spans[:, 1] <= stop)
+        if inside.any():
+            stretches = (training.spans[inside] - start).tolist()
+            parts[_fingerprint(data, start, stop)] = [(first, last) for first, last in stretches]
+    return parts
+
+
+def separate(data: Trajectories, parts: TrainedParts) -> tuple[Trajectories, Trajectories]:
+    """The stretches of `data` that a run trained on, and the rest. Both are cut at gaps."""
+    seen, unseen = [], []
+    for start, stop in data.spans.tolist():
+        row = start
+        for first, last in sorted(parts.get(_fingerprint(data, start, stop), [])):
+            unseen.append((row, start + first))
+            seen.append((start + first, start + last))
+            row = start + last
+        unseen.append((row, stop))
+    unseen = [(start, stop) for start, stop in unseen if stop > start]
+    return split_at_gaps(data.select(seen)), split_at_gaps(data.select(unseen))
