@@ -1,0 +1,1 @@
+"""The networks, solvers and optimiser. Tensors only: no files and no NumPy."""
