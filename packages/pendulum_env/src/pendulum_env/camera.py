@@ -54,7 +54,9 @@ class Camera:
         image = drawing + (255 - drawing) * self._background
         if settings.brightness_drift:
             waves = np.sin(self._drift_rates * step * settings.dt + self._drift_phases)
-            image *= 1 + settings.brightness_drift * float(waves.mean())
+            # Exposed for the brightest moment: a white pendulum would hide every gain above 1.
+            drift = settings.brightness_drift
+            image *= (1 + drift * float(waves.mean())) / (1 + drift)
         if settings.pixel_noise:
             image += settings.pixel_noise * self._noise_rng.standard_normal(image.shape, np.float32)
         return np.rint(image).clip(0, 255).astype(np.uint8)
