@@ -32,8 +32,8 @@ def generate(
     arguments = dict(env_args or {})
     limit = whole_number("max_episode_steps", arguments.pop("max_episode_steps", EPISODE_STEPS), 1)
     settings = Settings.from_arguments(arguments)
-    with gym.make(ENV_ID, max_episode_steps=limit, **asdict(settings)) as env:
-        return record(env, POLICIES[policy](env), path, steps=steps, seed=seed)
+    with closing(gym.make(ENV_ID, max_episode_steps=limit, **asdict(settings))) as env:
+        return record(env, POLICIES[policy](), path, steps=steps, seed=seed)
 
 
 def record(
@@ -55,7 +55,7 @@ def record(
     path = Path(path).expanduser()
     settings = settings_of(env)
     stream, dtype = _describe_observations(env, settings)
-    act, policy_name = _adapt(policy, seed)
+    act, policy_name = _adapt(policy, env, seed)
     if isinstance(env, VectorEnv):
         mode = env.metadata["autoreset_mode"]
         if mode != AutoresetMode.NEXT_STEP:
@@ -120,10 +120,12 @@ def _run(
             writer.write(episode, terminated=False, truncated=True)
 
 
-def _adapt(policy: Any, seed: int) -> tuple[_Act, str]:
+def _adapt(policy: Any, env: Any, seed: int) -> tuple[_Act, str]:
     """Return the policy as a function of observation and info, and its name."""
+    if isinstance(policy, type):
+        raise TypeError(f"policy is a class; expected an instance, such as {policy.__name__}().")
     if isinstance(policy, BuiltInPolicy):
-        policy.seed(seed)
+        policy.reset(env, seed)
         return policy, policy.name
     name = getattr(policy, "__name__", type(policy).__name__)
     if hasattr(policy, "predict"):
@@ -132,7 +134,7 @@ def _adapt(policy: Any, seed: int) -> tuple[_Act, str]:
         return lambda observation, _: policy(observation), name
     raise TypeError(
         f"policy is {policy!r}; expected a function from observation to action, an object with "
-        "a predict method, or a built-in policy such as PIDPolicy(env)."
+        "a predict method, or a built-in policy such as PIDPolicy()."
     )
 
 

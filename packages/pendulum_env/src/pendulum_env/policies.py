@@ -12,16 +12,20 @@ from pendulum_env.settings import Settings, whole_number
 
 
 class BuiltInPolicy(ABC):
-    """Call it as `policy(observation, info)` once a step, on a single or a vector env."""
+    """Call it as `policy(observation, info)` once a step, on a single or a vector env.
+
+    `env` supplies the torque limit, the sampling time and the inertia. Without one they are the
+    default pendulum's, until `record` or `reset` supplies another.
+    """
 
     name: str
 
-    def __init__(self, env: Any, seed: int | None = None) -> None:
-        self._settings = settings_of(env)
-        self.seed(seed)
+    def __init__(self, env: Any = None, seed: int | None = None) -> None:
+        self.reset(env, seed)
 
-    def seed(self, seed: int | None) -> None:
-        """Restart the random stream, which is apart from that of an env with the same seed."""
+    def reset(self, env: Any, seed: int | None) -> None:
+        """Start afresh on `env`. The random stream is apart from an env's of the same seed."""
+        self._settings = Settings() if env is None else settings_of(env)
         sequence = np.random.SeedSequence(seed, spawn_key=tuple(self.name.encode()))
         self._rng = np.random.default_rng(sequence)
 
@@ -46,7 +50,7 @@ class PIDPolicy(BuiltInPolicy):
 
     def __init__(
         self,
-        env: Any,
+        env: Any = None,
         seed: int | None = None,
         *,
         kp: float = 500.0,
@@ -86,7 +90,9 @@ class RandomPolicy(BuiltInPolicy):
 
     name = "random"
 
-    def __init__(self, env: Any, seed: int | None = None, *, amplitude: float = 20.0) -> None:
+    def __init__(
+        self, env: Any = None, seed: int | None = None, *, amplitude: float = 20.0
+    ) -> None:
         super().__init__(env, seed)
         self.amplitude = amplitude
 
@@ -100,15 +106,10 @@ class MixPolicy(BuiltInPolicy):
 
     name = "mix"
 
-    def __init__(self, env: Any, seed: int | None = None) -> None:
-        self._pid, self._random = PIDPolicy(env), RandomPolicy(env)
-        super().__init__(env, seed)
-
-    def seed(self, seed: int | None) -> None:
-        """Restart all three random streams, and the block of ten episodes."""
-        super().seed(seed)
-        self._pid.seed(seed)
-        self._random.seed(seed)
+    def reset(self, env: Any, seed: int | None) -> None:
+        """Restart both policies, and the block of ten episodes."""
+        super().reset(env, seed)
+        self._pid, self._random = PIDPolicy(env, seed), RandomPolicy(env, seed)
         self._upcoming: list[bool] = []
         self._uses_pid: dict[int, bool] = {}
 

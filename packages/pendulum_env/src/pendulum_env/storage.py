@@ -13,7 +13,7 @@ from uuid import uuid4
 import h5py
 import numpy as np
 
-_BLOCK_BYTES = 2**24
+_BLOCK_BYTES = 2**22
 _SPOOL_BYTES = 2**20
 _IMAGE_CHUNK_ROWS = 16
 _CHUNK_ROWS = 4096
@@ -25,7 +25,7 @@ class Episode:
 
     def __init__(self, row_type: np.dtype[np.void], folder: Path) -> None:
         self._row_type = row_type
-        self._spool = SpooledTemporaryFile(_SPOOL_BYTES, dir=folder)  # noqa: SIM115
+        self._spool = SpooledTemporaryFile(_SPOOL_BYTES, dir=str(folder))  # noqa: SIM115
         self.rows = 0
 
     def add(self, observation: Any, labels: Any, action: Any = 0, reward: Any = 0) -> None:
