@@ -1,0 +1,1 @@
+"""Other people's models, behind the `history`, `encode`, `rollout` and `predict` of ours."""
