@@ -1,5 +1,6 @@
 """What a dataset holds. The same description is stored in the dataset and in the run."""
 
+from itertools import zip_longest
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, model_validator
@@ -63,7 +64,7 @@ class Actions(Record):
     """The inputs: `size` floats, or one index among `size` choices."""
 
     kind: Literal["continuous", "discrete"] = "continuous"
-    size: int = Field(0, ge=0, le=MAX_INPUTS)
+    size: int = Field(default=0, ge=0, le=MAX_INPUTS)
     columns: tuple[str, ...] = ()
 
     @model_validator(mode="after")
@@ -115,6 +116,23 @@ class Description(Record):
         if len(set(names)) != len(names) or (len(names) > 1 and not self.named):
             raise ValueError(f"several streams need distinct names and named=true; found {names}")
         return self
+
+    def joined(self, other: Self) -> Self | None:
+        """What describes both datasets, or None if they cannot be one.
+
+        An angle need not wrap in each file, nor each choice of action be taken in each.
+        """
+        mine, theirs = self.model_dump(), other.model_dump()
+        for a, b in zip(mine["streams"], theirs["streams"], strict=False):
+            periods = tuple(p or q for p, q in zip_longest(a["periods"], b["periods"]))
+            a["periods"] = b["periods"] = periods
+        for a, b in zip(mine["labels"], theirs["labels"], strict=False):
+            a["period"] = b["period"] = a["period"] or b["period"]
+        if self.actions.discrete and other.actions.discrete:
+            size = max(self.actions.size, other.actions.size)
+            mine["actions"]["size"] = theirs["actions"]["size"] = size
+        theirs["source"] = mine["source"]
+        return self.model_validate(mine) if mine == theirs else None
 
     def as_given(self, streams: dict[str, Any]) -> Any:
         """The dict itself if streams are named, or else its only array."""

@@ -1,4 +1,4 @@
-"""Read and write the dataset format of docs/formats.md."""
+"""Read and write the dataset format of docs/dataset-format.md."""
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -96,7 +96,8 @@ def read_index(path: StrPath) -> tuple[Description, dict[str, np.ndarray]]:
     """The description and every array but the observations."""
     if not Path(path).is_file():
         raise DataError(
-            f"No dataset at {path}. Make one with `latent-ssm generate-data` or `latent-ssm import`."
+            f"No dataset at {path}. "
+            "Make one with `latent-ssm generate-data` or `latent-ssm import`."
         )
     if not is_dataset(path):
         raise DataError(f"{path} is not a latent-ssm dataset. Convert it with `latent-ssm import`.")
@@ -132,7 +133,7 @@ class Writer:
             options: dict[str, Any] = {
                 "maxshape": (None, *(size or None for size in rows.shape[1:])),
                 "chunks": (chunk, *(size or 1 for size in rows.shape[1:])),
-                "compression": "lzf",
+                "compression": "lzf" if rows.ndim > 2 else None,  # sensor noise does not compress
                 "fletcher32": True,
             }
             self.file.create_dataset(key, (0, *rows.shape[1:]), rows.dtype, **options)

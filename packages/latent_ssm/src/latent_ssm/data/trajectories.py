@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from os import PathLike
 from typing import Any, NamedTuple, Self, overload
 
 import numpy as np
@@ -78,7 +79,7 @@ class Trajectories:
                     )
                     periods = [detect_period(column, spans) for column in rows[stream.name].T]
                     update = {"columns": given, "periods": periods if any(periods) else ()}
-                    streams[index] = Stream(**stream.model_dump() | update)
+                    streams[index] = Stream.model_validate(stream.model_dump() | update)
             truth = {
                 name: arrays.join_columns(f"labels[{name!r}]", values, lengths)
                 for name, values in (labels or {}).items()
@@ -101,26 +102,25 @@ class Trajectories:
     @classmethod
     def load(cls, paths: StrPath | Sequence[StrPath], *, in_memory: bool | None = None) -> Self:
         """Open one dataset file, or several as one. Large observations stay on disk."""
-        files = list(paths) if isinstance(paths, list | tuple) else [paths]
+        files = [paths] if isinstance(paths, str | PathLike) else list(paths)
         if not files:
             raise DataError("No dataset file was given.")
         parts = [cls._open(path) for path in files]
-        first = parts[0]
-        for path, part in zip(files, parts, strict=True):
-            if part.description.model_copy(update={"source": first.description.source}) != (
-                first.description
-            ):
+        first, description = parts[0], parts[0].description
+        for path, part in zip(files[1:], parts[1:], strict=True):
+            if (joined := description.joined(part.description)) is None:
                 raise DataError(f"{path} and {files[0]} differ in their streams, inputs or labels.")
+            description = joined
         firsts = np.cumsum([0, *(len(part.time) for part in parts)])
         disk = {
             stream.name: hdf5.DiskRows([(path, f"observations/{index}") for path in files])
-            for index, stream in enumerate(first.description.streams)
+            for index, stream in enumerate(description.streams)
         }
         if in_memory is None:
             in_memory = first.row_bytes * firsts[-1] <= IN_MEMORY_BYTES
         rewards = [part.rewards for part in parts if part.rewards is not None]
         return cls(
-            first.description,
+            description,
             np.concatenate([part.spans + row for part, row in zip(parts, firsts, strict=False)]),
             {name: rows.read_all() for name, rows in disk.items()} if in_memory else disk,
             np.concatenate([part.actions for part in parts]),
@@ -166,6 +166,8 @@ class Trajectories:
         }
         due["actions"] = (self.actions, () if inputs.discrete else (inputs.size,))
         due["labels"] = (self.labels, (len(self.description.labels),))
+        if self.rewards is not None:
+            due["rewards"] = (self.rewards, ())
         for name, (values, shape) in due.items():
             if values.shape != (rows, *shape):
                 raise DataError(

@@ -1,0 +1,72 @@
+"""`latent-ssm import`."""
+
+import shlex
+from pathlib import Path
+from typing import Any
+
+import click
+
+MAX_NOTES = 30
+
+
+@click.command("import")
+@click.argument("sources", nargs=-1, required=True, metavar="SOURCE...", type=Path)
+@click.option("-o", "--output", required=True, type=Path, metavar="FILE", help="Dataset to write.")
+@click.option(
+    "--inputs", metavar="COLS", multiple=True, help="What drives the machine, comma-separated."
+)
+@click.option("--outputs", metavar="COLS", multiple=True, help="What is measured.")
+@click.option(
+    "--labels", metavar="COLS", multiple=True, help="True values that never train the model."
+)
+@click.option("--time", metavar="COL", help="Column of time stamps.")
+@click.option(
+    "--time-format", metavar="FORM", help="Their unit (ms, us, min...) or strptime pattern."
+)
+@click.option("--dt", metavar="S", help="Seconds between rows, or the column that holds them.")
+@click.option("--episode", metavar="COL", help="Column that changes when a new run starts.")
+@click.option("--rows", metavar="A:B", help="Rows or frames to keep, as a Python slice.")
+@click.option("--kind", metavar="K", help="For NumPy files: images, sensors, dreamer2 or dreamer3.")
+@click.option("--sheet", metavar="NAME", help="Sheet of an Excel workbook.")
+@click.option("--decimal", type=click.Choice([".", ","]), help="Decimal mark, where it is unclear.")
+@click.option("--encoding", metavar="NAME", help="Of a text table.  [default: utf-8]")
+@click.option(
+    "--log", metavar="FILE", multiple=True, help="A video's table. Repeat for each video."
+)
+@click.option(
+    "--offset",
+    metavar="S",
+    type=float,
+    help="The log's time at the first frame.  [default: estimated]",
+)
+@click.option("--crop", metavar="L,T,W,H", help="Left, top, width and height to keep, in pixels.")
+@click.option("--resize", metavar="SIZE", help="Long side, WxH or none.  [default: at most 128]")
+@click.option("--grey", "--gray", "grey", is_flag=True, help="Drop the colour.")
+@click.option("--cuts/--no-cuts", default=True, help="Split video where the picture jumps.")
+def import_command(sources: tuple[Path, ...], output: Path, **options: Any) -> None:
+    """Convert sensor logs, video or robot datasets to a dataset.
+
+    A SOURCE is a table (CSV, TSV, Excel, Parquet, MATLAB), a video, a folder of images, a NumPy
+    file, or a Minari, LeRobot, robomimic, D4RL or stable-worldmodel dataset. Each file is an
+    episode or more.
+
+    \b
+    latent-ssm import rig.csv -o rig.h5 --inputs volts --outputs angle --time t
+    latent-ssm import clip.mp4 -o clip.h5 --log motor.csv --inputs torque
+    """
+    from latent_ssm.data.readers import import_recordings
+    from latent_ssm.preview import save_preview, summarise
+
+    for role in ("inputs", "outputs", "labels"):
+        options[role] = ",".join(options[role]) if options[role] else None
+    data, notes = import_recordings(sources, output, **options)
+    picture = output.with_name(f"{output.stem}.preview.png")
+    save_preview(data, picture)
+    if len(notes) > MAX_NOTES:  # the last ones concern the whole dataset
+        notes[MAX_NOTES - 10 : -10] = [f"... and {len(notes) - MAX_NOTES} more"]
+    lines = summarise(data) + [("" if i else "Notes", note) for i, note in enumerate(notes)]
+    lines += [("Wrote", str(output)), ("Preview", str(picture))]
+    lines.append(("Next", shlex.join(["latent-ssm", "train", str(output)])))
+    width = max(len(heading) for heading, _ in lines)
+    for heading, text in lines:
+        click.echo(f"{heading:<{width}}  {text}")

@@ -1,0 +1,160 @@
+"""Read tables, videos, NumPy files and robot datasets. docs/importing.md lists the options."""
+
+import shlex
+from collections.abc import Sequence
+from os import PathLike
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from pydantic import ValidationError
+
+from latent_ssm.data import hdf5
+from latent_ssm.data.description import Description
+from latent_ssm.data.readers.assembly import Sink, assemble
+from latent_ssm.data.readers.episodic import overlaps
+from latent_ssm.data.readers.frames import fit_frame
+from latent_ssm.data.readers.options import NeedsOptionsError, Options
+from latent_ssm.data.readers.sources import expand, recordings
+from latent_ssm.data.trajectories import Trajectories
+from latent_ssm.errors import ConfigError, DataError, summarise
+from latent_ssm.files import StrPath
+
+__all__ = ["Imported", "Options", "fit_frame", "import_recordings", "read", "read_with_notes"]
+
+MAX_READ_BYTES = 4 << 30  # of observations that are converted in memory
+Sources = StrPath | Sequence[StrPath]
+
+
+class Imported(NamedTuple):
+    data: Trajectories
+    notes: list[str]  # what was understood: gaps, cuts, rows left out, offsets, angles
+
+
+def read(sources: Sources, **options: Any) -> Trajectories:
+    """Recordings or dataset files as one dataset.
+
+    The keywords are the fields of `Options`: `inputs`, `outputs`, `time`, `dt`, `labels`, `rows`,
+    `kind`, and the rest of the options of `latent-ssm import`.
+    """
+    return read_with_notes(sources, **options).data
+
+
+def read_with_notes(sources: Sources, **options: Any) -> Imported:
+    """As `read`, with notes on what was understood."""
+    job = _Job(sources, options)
+    if job.is_converted():
+        return Imported(job.load(), [])
+    blocks: dict[str, list[np.ndarray]] = {}
+    held = 0
+
+    def keep(key: str, rows: np.ndarray) -> None:
+        nonlocal held
+        held += rows.nbytes
+        if held > MAX_READ_BYTES:
+            raise NeedsOptionsError(f"{job.given[0]} is too large to convert in memory.")
+        blocks.setdefault(key, []).append(rows)
+
+    description, arrays, notes = job.convert(keep, "data.h5")
+    offsets = arrays["episode_offsets"]
+    data = Trajectories(
+        description,
+        np.stack([offsets[:-1], offsets[1:]], axis=1),
+        {
+            stream.name: np.concatenate(blocks.pop(f"observations/{index}"))
+            for index, stream in enumerate(description.streams)
+        },
+        arrays["actions"],
+        np.array(arrays["time"]),
+        arrays["labels"],
+        arrays.get("rewards"),
+    )
+    return Imported(data, notes)
+
+
+def import_recordings(sources: Sources, output: StrPath, **options: Any) -> Imported:
+    """Convert recordings to the dataset file `output`, holding few frames in memory at a time."""
+    job, target = _Job(sources, options), Path(output)
+    if target.exists() and any(map(target.samefile, [*job.paths, *job.options.log])):
+        raise DataError(f"{output} is one of the sources. Choose another name for the dataset.")
+    if target.is_file() and target.stat().st_size and not hdf5.is_dataset(target):
+        raise DataError(f"{output} exists and is not a latent-ssm dataset. Choose another name.")
+    if job.is_converted():
+        job.load(in_memory=False).save(target)
+        notes: list[str] = []
+    else:
+        with hdf5.writing(target) as writer:
+            description, arrays, notes = job.convert(writer.append, str(output))
+            writer.finish(description, arrays)
+    return Imported(Trajectories.load(target, in_memory=False), notes)
+
+
+class _Job:
+    """Sources and options, checked."""
+
+    def __init__(self, sources: Sources, options: dict[str, Any]) -> None:
+        self.given = [
+            Path(s) for s in ([sources] if isinstance(sources, str | PathLike) else sources)
+        ]
+        if not self.given:
+            raise DataError("No recording was given.")
+        self.typed = {name: value for name, value in options.items() if value is not None}
+        try:
+            self.options = Options(**self.typed)
+        except ValidationError as error:
+            raise ConfigError(f"Bad option: {summarise(error)}.") from None
+        self.paths = [path for source in self.given for path in expand(source)]
+        for log in self.options.log:
+            if not log.is_file():
+                raise DataError(f"No log file at {log}.")
+
+    def is_converted(self) -> bool:
+        return all(map(hdf5.is_dataset, self.paths))
+
+    def load(self, in_memory: bool | None = None) -> Trajectories:
+        if self.options.model_dump(exclude={"rows"}) != Options().model_dump(exclude={"rows"}):
+            raise DataError(
+                f"{self.paths[0]} is a dataset already, and only --rows applies to it. "
+                "To change anything else, import the recordings again."
+            )
+        data = Trajectories.load(self.paths, in_memory=in_memory)
+        if self.options.rows == slice(None):
+            return data
+        kept = overlaps(data.lengths, self.options.rows)
+        spans = [data.spans[i, 0] + [start, stop] for i, start, stop in kept if stop - start > 1]
+        if not spans:
+            raise DataError(f"{self.paths[0]} has {len(data.time)} rows; --rows selects no step.")
+        return data.select(spans)
+
+    def convert(
+        self, sink: Sink, output: str
+    ) -> tuple[Description, dict[str, np.ndarray], list[str]]:
+        notes: list[str] = []
+        try:
+            description, arrays = assemble(recordings(self.paths, self.options), sink, notes)
+        except NeedsOptionsError as error:
+            raise DataError(f"{error} Run:\n  {self._command(output, error.flags)}") from None
+        except ValidationError as error:
+            raise DataError(f"{self.given[0]} cannot be used: {summarise(error)}.") from None
+        return description, arrays, list(dict.fromkeys(notes))
+
+    def _command(self, output: str, flags: str) -> str:
+        """The command line for this job, with `flags` added."""
+        words = ["latent-ssm", "import", *map(str, self.given), "-o", output]
+        for name, value in self.options.model_dump(exclude_defaults=True).items():
+            flag = f"--{name.replace('_', '-')}"
+            if flag in flags.split():
+                continue
+            if name == "log":
+                words += [word for path in value for word in (flag, str(path))]
+            elif name == "rows":
+                ends = ("" if end is None else str(end) for end in (value.start, value.stop))
+                words += [flag, ":".join(ends)]
+            elif isinstance(value, bool):
+                words.append(flag if value else f"--no-{name}")
+            else:
+                words += [
+                    flag,
+                    ",".join(map(str, value)) if isinstance(value, tuple) else str(value),
+                ]
+        return f"{shlex.join(words)} {flags}".strip()

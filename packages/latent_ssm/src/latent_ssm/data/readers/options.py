@@ -1,0 +1,162 @@
+"""What the user says about a recording, checked once for every reader."""
+
+import csv
+import math
+from collections.abc import Iterable
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Annotated, Any, Literal
+from unicodedata import normalize
+
+from pydantic import BeforeValidator, ConfigDict, Field, NonNegativeInt, field_validator
+
+from latent_ssm.data.description import MAX_IMAGE_SIDE, Record
+from latent_ssm.errors import DataError
+
+Side = Annotated[int, Field(gt=0, le=MAX_IMAGE_SIDE)]
+Extent = Annotated[int, Field(gt=0)]
+KIND_SYNONYMS = dict.fromkeys(("image", "frames", "video", "pixels"), "images")
+KIND_SYNONYMS |= dict.fromkeys(("sensor", "vector", "vectors", "table"), "sensors")
+
+
+def _listed(value: Any) -> Any:
+    if isinstance(value, str):
+        return [part.strip() for part in next(csv.reader([value]), []) if part.strip()]
+    return value
+
+
+Names = Annotated[tuple[str, ...] | None, BeforeValidator(_listed)]
+
+
+class NeedsOptionsError(DataError):
+    """A file cannot be read until `flags` are added to the command."""
+
+    def __init__(self, message: str, flags: str = "") -> None:
+        super().__init__(message)
+        self.flags = flags
+
+
+class Options(Record):
+    """The options of `latent-ssm import`. Each takes its command-line text or a Python value."""
+
+    model_config = ConfigDict(arbitrary_types_allowed=True)
+
+    inputs: Names = None
+    outputs: Names = None
+    labels: Names = None
+    time: str | None = None
+    time_format: str | None = None  # a unit, or a strptime pattern
+    dt: float | str | None = None  # seconds, or the column that holds them
+    episode: str | None = None
+    rows: slice = Field(default_factory=lambda: slice(None))
+    kind: Literal["images", "sensors", "dreamer2", "dreamer3"] | None = None
+    sheet: str | None = None
+    decimal: Literal[".", ","] | None = None
+    encoding: str = "utf-8-sig"
+    log: tuple[Path, ...] = ()
+    offset: float | None = None  # the log's time at the video's first frame
+    crop: Annotated[
+        tuple[NonNegativeInt, NonNegativeInt, Extent, Extent] | None, BeforeValidator(_listed)
+    ] = None
+    resize: Side | tuple[Side, Side] | Literal["none"] | None = None
+    grey: bool = False
+    cuts: bool = True
+
+    @field_validator("rows", mode="before")
+    @classmethod
+    def _parse_rows(cls, value: Any) -> slice:
+        try:
+            if isinstance(value, str):
+                value = [int(end) if end.strip() else None for end in value.split(":")]
+            if not isinstance(value, slice):
+                start, stop = value
+                value = slice(start, stop)
+            if value.indices(1)[2] == 1:
+                return slice(value.start, value.stop)
+        except (TypeError, ValueError):
+            pass
+        raise ValueError("expected START:STOP in whole rows, such as 0:28000 or 28000:")
+
+    @field_validator("dt", mode="before")
+    @classmethod
+    def _parse_dt(cls, value: Any) -> Any:
+        try:
+            seconds = float(value)
+        except (TypeError, ValueError):
+            return value
+        if not 0 < seconds < math.inf:
+            raise ValueError("expected a positive number of seconds, or a column's name")
+        return seconds
+
+    @field_validator("kind", mode="before")
+    @classmethod
+    def _parse_kind(cls, value: Any) -> Any:
+        return KIND_SYNONYMS.get(value.lower(), value.lower()) if isinstance(value, str) else value
+
+    @field_validator("resize", mode="before")
+    @classmethod
+    def _parse_resize(cls, value: Any) -> Any:
+        if not isinstance(value, str) or value == "none":
+            return value
+        sides = value.lower().replace(",", "x").split("x")
+        if len(sides) > 2 or not all(side.strip().isdecimal() for side in sides):
+            raise ValueError("expected the long side (96), WIDTHxHEIGHT (96x64) or none")
+        return int(sides[0]) if len(sides) == 1 else tuple(map(int, sides))
+
+    @field_validator("log", mode="before")
+    @classmethod
+    def _parse_log(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str | Path) else value
+
+    @field_validator("encoding")
+    @classmethod
+    def _check_encoding(cls, value: str) -> str:
+        try:
+            "a".encode(value)
+        except LookupError:
+            raise ValueError("expected an encoding such as utf-8, cp1252 or utf-16") from None
+        return value
+
+    @property
+    def names(self) -> list[str]:
+        """Every column that the user named."""
+        single = [name for name in (self.time, self.dt, self.episode) if isinstance(name, str)]
+        return [*(self.inputs or ()), *(self.outputs or ()), *(self.labels or ()), *single]
+
+    def seconds(self, where: str) -> float:
+        """`dt`, for a source that has neither time stamps nor columns to take it from."""
+        if not isinstance(self.dt, float):
+            raise NeedsOptionsError(
+                f"{where} has no time stamps. Give the seconds between observations.",
+                "--dt SECONDS",
+            )
+        return self.dt
+
+
+def fold(name: str) -> str:
+    """A name without the differences that typing it makes: case, spacing and accent coding."""
+    return " ".join(normalize("NFKC", name).casefold().split())
+
+
+def listing(names: Iterable[str], most: int = 20) -> str:
+    names = list(names)
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more
+
+
+def spellings(name: str) -> tuple[str, str, str]:
+    """Ways to type a column's name, strictest first. The last leaves out a bracketed unit."""
+    return name, fold(name), fold(name).replace("[", "(").partition("(")[0].strip()
+
+
+def find_name(typed: str, names: list[str], where: str) -> str:
+    """The one among `names` that the user means."""
+    for level, wanted in enumerate((typed, fold(typed), fold(typed))):
+        found = [name for name in names if spellings(name)[level] == wanted]
+        if len(found) == 1:
+            return found[0]
+        if found:
+            raise DataError(f"{where} has several columns called {typed!r}: {listing(found)}.")
+    close = get_close_matches(typed, names, 1)
+    hint = f" Did you mean {close[0]!r}?" if close else ""
+    raise DataError(f"{where} has no column {typed!r}. It has: {listing(names)}.{hint}")
