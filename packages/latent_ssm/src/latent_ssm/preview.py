@@ -33,7 +33,8 @@ def summarise(data: Trajectories) -> list[tuple[str, str]]:
         ("Steps", f"{data.steps:,}, lasting {intervals.sum():.6g} s in all"),
     ]
     if len(intervals):
-        dt, low, high = data.dt, intervals.min(), intervals.max()
+        dt = float(np.median(intervals[:: len(intervals) // MAX_PLOTTED_ROWS + 1]))
+        low, high = intervals.min(), intervals.max()
         uneven = f", uneven from {low:.4g} to {high:.4g} s" if high - low > 0.01 * dt else ""
         lines.append(("Rate", f"{1 / dt:.5g} Hz (a step of {dt:.5g} s{uneven})"))
     for stream in description.streams:

@@ -15,7 +15,7 @@ MIN_EPISODES_TO_SPLIT = 8
 def find_gaps(times: np.ndarray) -> np.ndarray:
     """Indices of the stamps that follow a pause far longer than this recording's usual steps."""
     steps = np.diff(times)
-    if not len(steps):
+    if not len(steps) or steps.max() <= 3.5 * steps.min():
         return np.zeros(0, np.int64)
     # The second bound keeps a recording whose steps are all uneven in one piece.
     usual, long = np.quantile(steps, [0.5, 0.9], method="lower")

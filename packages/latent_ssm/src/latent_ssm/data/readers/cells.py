@@ -4,6 +4,8 @@ import re
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -61,7 +63,7 @@ class Table:
         return text.mask(text.str.lower().isin(MISSING))
 
     def _fault(self, name: str, bad: pd.Series) -> str:
-        row = bad.idxmax()
+        row = bad[bad].index[0]
         cell = str(self.cells[name][row])
         return f"{self.where}, {self.place(row)}: column {name!r} holds {cell[:40]!r}"
 
@@ -146,12 +148,6 @@ class Table:
         return next((word for word in reversed(words) if word in SECONDS), None)
 
     def _dates(self, name: str, pattern: str | None) -> np.ndarray:
-        if not pattern and re.match(ISO, str(self.cells[name].iloc[0])):  # the usual case, quickly
-            stamps = pd.to_datetime(
-                self.cells[name], format="ISO8601", errors="coerce", utc=True, cache=False
-            )
-            if not stamps.hasnans:
-                return _elapsed(stamps)
         text = self._text(name)
         if pattern:
             readings = [pd.to_datetime(text, format=pattern, errors="coerce", utc=True)]
@@ -197,11 +193,13 @@ def _read_dates(text: pd.Series) -> list[pd.Series]:
     with warnings.catch_warnings(action="ignore", category=UserWarning):
         for dayfirst in (False,) if first[:4].isdecimal() else (True, False):
             pattern = guess_datetime_format(first, dayfirst=dayfirst) or "mixed"
-            common = {"errors": "coerce", "utc": True, "dayfirst": dayfirst}
-            stamps = pd.to_datetime(text, format=pattern, **common).dt.as_unit("us")
+            parse: Callable[..., Any] = partial(
+                pd.to_datetime, errors="coerce", utc=True, dayfirst=dayfirst
+            )
+            stamps = parse(text, format=pattern).dt.as_unit("us")
             if pattern != "mixed":  # writers often drop a fraction of zero
                 other = pattern.replace("%S", "%S.%f").replace(".%f.%f", "")
-                rest = pd.to_datetime(text[stamps.isna()], format=other, **common)
+                rest = parse(text[stamps.isna()], format=other)
                 stamps = stamps.fillna(rest.dt.as_unit("us"))
             readings.append(stamps)
     return readings

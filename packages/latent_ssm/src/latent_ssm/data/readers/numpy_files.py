@@ -50,6 +50,8 @@ def read_numpy(path: Path, options: Options) -> Iterator[Recording]:
     ):
         yield from _named_arrays(where, arrays, options)
     else:
+        if options.kind == "sensors" and options.inputs is None:  # so none of them is an input
+            options = options.model_copy(update={"inputs": ()})
         yield read_table(table_of_arrays(where, arrays), options)
 
 

@@ -9,6 +9,7 @@ from zipfile import BadZipFile
 
 import av
 import h5py
+from PIL.Image import DecompressionBombError
 from pydantic import ValidationError
 
 from latent_ssm.data import hdf5
@@ -35,7 +36,7 @@ def _reading(path: Path) -> Iterator[None]:
         yield
     except (LatentSSMError, ValidationError):
         raise
-    except (*DAMAGE, av.FFmpegError) as error:
+    except (*DAMAGE, av.FFmpegError, DecompressionBombError) as error:
         raise DataError(f"{path} cannot be read, and may be damaged: {error!s:.200}") from error
 
 

@@ -29,6 +29,7 @@ SUFFIXES = TEXT_SUFFIXES | {".xlsx", ".xlsm", ".parquet", ".pq", ".mat"}
 MAX_TABLE_BYTES = 4 << 30
 MAX_COLUMNS = 8192
 HEAD_ROWS = 300  # the header is looked for among these
+PLAIN_DATE = re.compile(r"\d{4}-\d\d-\d\d[T ][\d:.]+Z?$")  # quickest to parse while reading
 VALUE = re.compile(
     r"[+\-\u2212]?[.,]?\d[\d\s.,:/'+\-TZE]*([AP]M)?|[+-]?inf|true|false",
     re.IGNORECASE,
@@ -169,12 +170,16 @@ def _text(path: Path, options: Options) -> Table:
                 names=range(len(header.names)),
                 index_col=False,
                 decimal=decimal or ".",
-                skipinitialspace=True,
+                skipinitialspace=any(f"{separator} " in line for _, line in head),
+                parse_dates=[
+                    i for i, cell in enumerate(rows[header.rows]) if PLAIN_DATE.match(cell)
+                ],
+                date_format="ISO8601",
             )
         except pd.errors.ParserError as error:
             message = re.sub(r"(?<=line )\d+", lambda n: str(int(n[0]) + skipped), str(error))
             raise pd.errors.ParserError(message.rpartition("error: ")[2]) from None
-    if cells[0].dtype.kind not in "biuf":
+    if cells[0].dtype.kind not in "biufM":
         cells = cells[~cells[0].astype("str").str.match(r"#(?![A-Z/0]+[!?]$)")]  # not #DIV/0!
 
     def place(row: int) -> str:
@@ -191,7 +196,8 @@ def _excel(path: Path, options: Options) -> Table:
             sheets = [name for name in sheets if fold(name) == fold(options.sheet)]
             if not sheets:
                 raise DataError(
-                    f"{path} has no sheet {options.sheet!r}. It has: {listing(book.sheet_names)}."
+                    f"{path} has no sheet {options.sheet!r}. "
+                    f"It has: {listing(map(str, book.sheet_names))}."
                 )
         tables, errors = {}, []
         for name in sheets:
@@ -236,9 +242,12 @@ def _matlab_variables(path: Path) -> dict[str, Any]:
         with h5py.File(path) as file:
             file.visititems(visit)
         return variables
-    from scipy.io import loadmat  # slow to import, and seldom needed
+    from scipy.io import matlab  # slow to import, and seldom needed
 
-    return flatten(loadmat(path, simplify_cells=True))
+    try:
+        return flatten(matlab.loadmat(path, simplify_cells=True))
+    except matlab.MatReadError as error:
+        raise DataError(f"{path} is truncated or damaged: {error}") from error
 
 
 def flatten(tree: Any, prefix: str = "") -> dict[str, Any]:
