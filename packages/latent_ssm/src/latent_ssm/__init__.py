@@ -7,7 +7,11 @@ from typing import Any
 _MODULES = {
     "Config": "config",
     "LatentSSMError": "errors",
+    "LatentSSM": "model",
     "Trajectories": "data.trajectories",
+    "generate_data": "recording",
+    "load": "model",
+    "train": "training.run",
 }
 __all__ = list(_MODULES)
 

@@ -1,9 +1,12 @@
 """Small building blocks shared by the networks."""
 
+import math
+from collections.abc import Sequence
 from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import hardtanh, linear, silu
 
 
 def mlp(*widths: int, quiet: bool = False) -> nn.Sequential:
@@ -12,7 +15,9 @@ def mlp(*widths: int, quiet: bool = False) -> nn.Sequential:
     if quiet:
         nn.init.zeros_(layers[-1].weight)
         nn.init.zeros_(layers[-1].bias)
-    return nn.Sequential(*[part for layer in layers[:-1] for part in (layer, nn.SiLU())], layers[-1])
+    return nn.Sequential(
+        *[part for layer in layers[:-1] for part in (layer, nn.SiLU())], layers[-1]
+    )
 
 
 class Corrected(nn.Module):
@@ -25,6 +30,27 @@ class Corrected(nn.Module):
 
     def forward(self, values: Tensor) -> Tensor:
         return values @ self.linear.T + self.correction(values)
+
+
+class Gated(nn.Module):
+    """Two SwiGLU layers that start at zero. Their products suit the v² and x·v terms of physics."""
+
+    LIMIT = 8.0  # products grow fast, so inputs far outside the data are held here
+
+    def __init__(self, inputs: int, width: int, outputs: int) -> None:
+        super().__init__()
+        self.first = nn.Linear(inputs, 2 * width)
+        self.second = nn.Linear(width, 2 * width)
+        self.last = nn.Linear(width, outputs)
+        nn.init.zeros_(self.last.weight)
+        nn.init.zeros_(self.last.bias)
+
+    def forward(self, values: Tensor) -> Tensor:
+        values = hardtanh(values, -self.LIMIT, self.LIMIT)
+        for layer in (self.first, self.second):
+            gate, signal = linear(values, layer.weight, layer.bias).chunk(2, -1)
+            values = silu(gate) * signal
+        return linear(values, self.last.weight, self.last.bias)
 
 
 class Standardise(nn.Module):
@@ -51,3 +77,47 @@ class Standardise(nn.Module):
 
     def inverse(self, values: Tensor) -> Tensor:
         return values * self.scale + self.mean
+
+
+class Columns(nn.Module):
+    """Standardise quantities in the user's units. An angle that wraps becomes a cosine and sine."""
+
+    plain: Tensor
+    angles: Tensor
+    order: Tensor
+    radians: Tensor
+    centre: Tensor
+
+    def __init__(self, periods: Sequence[float | None]) -> None:
+        super().__init__()
+        plain = [index for index, period in enumerate(periods) if not period]
+        angles = [index for index, period in enumerate(periods) if period]
+        self.size = len(plain) + 2 * len(angles)
+        self.register_buffer("plain", torch.tensor(plain, dtype=torch.long), persistent=False)
+        self.register_buffer("angles", torch.tensor(angles, dtype=torch.long), persistent=False)
+        self.register_buffer("order", torch.tensor(plain + angles).argsort(), persistent=False)
+        radians = torch.tensor([2 * math.pi / period for period in periods if period])
+        self.register_buffer("radians", radians, persistent=False)  # per user's unit
+        self.register_buffer("centre", torch.zeros(len(angles)))  # half a turn for 0 to 360
+        self.standardise = Standardise(self.size)
+
+    def _unwrapped(self, values: Tensor) -> Tensor:
+        if not len(self.angles):
+            return values
+        phase = values[..., self.angles] * self.radians - self.centre
+        return torch.cat([values[..., self.plain], phase.cos(), phase.sin()], -1)
+
+    def fit(self, rows: Tensor) -> None:
+        self.centre.copy_(math.pi * ((rows[:, self.angles] * self.radians).amin(0) > -0.1))
+        self.standardise.fit(self._unwrapped(rows))
+
+    def forward(self, values: Tensor) -> Tensor:
+        return self.standardise(self._unwrapped(values))
+
+    def inverse(self, codes: Tensor) -> Tensor:
+        values = self.standardise.inverse(codes)
+        if not len(self.angles):
+            return values
+        plain, cosine, sine = values.split([len(self.plain), *[len(self.angles)] * 2], -1)
+        angles = (torch.atan2(sine, cosine) + self.centre) / self.radians
+        return torch.cat([plain, angles], -1)[..., self.order]

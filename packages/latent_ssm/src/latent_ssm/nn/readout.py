@@ -1,57 +1,12 @@
 """A readout from frozen states to labelled quantities: the probe of every score."""
 
-import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
-from latent_ssm.nn.layers import Corrected, Standardise
+from latent_ssm.nn.layers import Columns, Corrected, Standardise
 from latent_ssm.nn.soap import Soap
-
-
-class Columns(nn.Module):
-    """Standardise quantities in the user's units. An angle that wraps becomes a cosine and sine."""
-
-    plain: Tensor
-    angles: Tensor
-    order: Tensor
-    radians: Tensor
-    centre: Tensor
-
-    def __init__(self, periods: Sequence[float | None]) -> None:
-        super().__init__()
-        plain = [index for index, period in enumerate(periods) if not period]
-        angles = [index for index, period in enumerate(periods) if period]
-        self.size = len(plain) + 2 * len(angles)
-        self.register_buffer("plain", torch.tensor(plain, dtype=torch.long), persistent=False)
-        self.register_buffer("angles", torch.tensor(angles, dtype=torch.long), persistent=False)
-        self.register_buffer("order", torch.tensor(plain + angles).argsort(), persistent=False)
-        radians = torch.tensor([2 * math.pi / period for period in periods if period])
-        self.register_buffer("radians", radians, persistent=False)  # per user's unit
-        self.register_buffer("centre", torch.zeros(len(angles)))  # half a turn for 0 to 360
-        self.standardise = Standardise(self.size)
-
-    def _unwrapped(self, values: Tensor) -> Tensor:
-        if not len(self.angles):
-            return values
-        phase = values[..., self.angles] * self.radians - self.centre
-        return torch.cat([values[..., self.plain], phase.cos(), phase.sin()], -1)
-
-    def fit(self, rows: Tensor) -> None:
-        self.centre.copy_(math.pi * ((rows[:, self.angles] * self.radians).amin(0) > -0.1))
-        self.standardise.fit(self._unwrapped(rows))
-
-    def forward(self, values: Tensor) -> Tensor:
-        return self.standardise(self._unwrapped(values))
-
-    def inverse(self, codes: Tensor) -> Tensor:
-        values = self.standardise.inverse(codes)
-        if not len(self.angles):
-            return values
-        plain, cosine, sine = values.split([len(self.plain), *[len(self.angles)] * 2], -1)
-        angles = (torch.atan2(sine, cosine) + self.centre) / self.radians
-        return torch.cat([plain, angles], -1)[..., self.order]
 
 
 class Readout(nn.Module):

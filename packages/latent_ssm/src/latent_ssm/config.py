@@ -1,0 +1,169 @@
+"""Settings for training. A preset is nothing but a set of defaults for them."""
+
+import difflib
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from latent_ssm.errors import ConfigError, summarise
+from latent_ssm.files import StrPath
+
+Solver = Literal["rk4", "euler", "dopri5", "dopri8", "bosh3", "adaptive_heun", "discrete"]
+Part = Literal["encoder", "dynamics", "decoder"]
+LatentLoss = Literal[
+    "variance",
+    "invariance",
+    "covariance",
+    "contractive",
+    "lipschitz",
+    "forecast",
+    "consistency",
+    "whitening",
+    "retention",
+]
+Weight = Annotated[float, Field(ge=0)]
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+class Stage(Settings):
+    """A stretch of training with its own optimiser, warm-up and decay."""
+
+    name: str
+    trains: tuple[Part, ...] = Field(min_length=1)
+    share: float = Field(gt=0)  # of the time, or of the steps
+    horizon: int = Field(0, ge=0, le=1000)
+    batch_size: int = Field(ge=2, le=65536)
+    learning_rate: float = Field(gt=0)
+    substeps: int | None = Field(None, ge=1, le=64)  # fewer than the model's, to go faster
+    epochs: float | None = Field(None, gt=0)  # ends the stage early on a short recording
+    # None takes the config's latent losses.
+    losses: dict[LatentLoss | Literal["imitation", "mse", "cosine"], Weight] | None = None
+
+    @model_validator(mode="after")
+    def _check_horizon(self) -> Self:
+        if ("dynamics" in self.trains) != (self.horizon > 0):
+            raise ValueError("a stage has a horizon above 0 if, and only if, it trains dynamics")
+        if "decoder" in self.trains and (len(self.trains) > 1 or not self.losses):
+            raise ValueError("the decoder trains alone, with the losses mse and cosine")
+        return self
+
+
+def _stage(name: str, trains: str, share: float, horizon: int, **rest: Any) -> dict[str, Any]:
+    return {"name": name, "trains": trains.split(), "share": share, "horizon": horizon, **rest}
+
+
+# fmt: off
+PRESETS: dict[str, dict[str, Any]] = {
+    "default": {
+        "minutes": 2.0,
+        "encoder": "coordinates",
+        "field": "structured",
+        "optimiser": "soap",
+        "losses": {"forecast": 1.0, "consistency": 0.3, "whitening": 3.0, "retention": 3.0},
+        "stages": [
+            _stage("warm start", "encoder", 0.02, 0, batch_size=256, learning_rate=3e-3,
+                   epochs=20, losses={"imitation": 1.0}),
+            _stage("short forecasts", "encoder dynamics", 0.3, 2, batch_size=256,
+                   learning_rate=3e-3, substeps=1, epochs=300),
+            _stage("longer forecasts", "encoder dynamics", 0.35, 6, batch_size=128,
+                   learning_rate=1.5e-3, epochs=300),
+            _stage("polish", "dynamics", 0.33, 16, batch_size=128, learning_rate=5e-4, epochs=300),
+            _stage("decoder", "decoder", 0.2, 0, batch_size=64, learning_rate=3e-3, epochs=300,
+                   losses={"mse": 1.0, "cosine": 1.0}),
+        ],
+    },
+    "paper": {
+        "minutes": 15.0,
+        "encoder": "paper",
+        "field": "paper",
+        "optimiser": "adam",
+        "coordinates": 6,
+        "history": 4,
+        "stride": 1,
+        "substeps": 1,
+        "width": 128,
+        "losses": {"variance": 1.0, "invariance": 1.0, "lipschitz": 1.0,
+                   "covariance": 0.1, "contractive": 0.1},
+        "stages": [
+            _stage("latent space", "encoder dynamics", 0.75, 4, batch_size=32, learning_rate=2e-3),
+            _stage("decoder", "decoder", 0.25, 0, batch_size=32, learning_rate=3e-3,
+                   losses={"mse": 1.0, "cosine": 1.0}),
+        ],
+    },
+}
+# fmt: on
+
+
+class Config(Settings):
+    """How to train. What is left as None follows from the data; see docs/configuration.md."""
+
+    preset: Literal["default", "paper"] = "default"
+    minutes: float | None = Field(None, gt=0, le=1e6)
+    steps: int | None = Field(None, ge=1)
+    seed: int = Field(0, ge=0, lt=2**32)
+    device: str = "auto"
+    decoder: bool = True
+    validation_fraction: float = Field(0.1, gt=0, le=0.5)
+    checkpoint_seconds: float = Field(20.0, ge=0)
+    tensorboard: bool = False
+    cuda_graphs: bool = True
+
+    encoder: Literal["coordinates", "paper"] = "coordinates"
+    field: Literal["structured", "paper"] = "structured"
+    solver: Solver = "rk4"
+    substeps: int | None = Field(None, ge=1, le=64)
+    coordinates: int | None = Field(None, ge=1, le=64)
+    hidden_states: int | None = Field(None, ge=0, le=256)
+    history: int | None = Field(None, ge=2, le=256)
+    stride: int | None = Field(None, ge=1, le=10_000)
+    width: int | None = Field(None, ge=4, le=2048)
+
+    optimiser: Literal["soap", "adam"] = "soap"
+    losses: dict[LatentLoss, Weight] = {}
+    lipschitz_constant: float = Field(2.0, gt=0)
+    stages: tuple[Stage, ...] = Field((), max_length=100)
+
+    def __init__(self, **settings: Any) -> None:
+        for key in settings.keys() - type(self).model_fields.keys():
+            close = difflib.get_close_matches(key.lower(), type(self).model_fields, 1)
+            hint = f"Did you mean {close[0]!r}?" if close else "See docs/configuration.md."
+            raise ConfigError(f"Unknown config key {key!r}. {hint}")
+        preset = PRESETS.get(str(settings.get("preset", "default")), {})
+        merged = preset | {key: value for key, value in settings.items() if value is not None}
+        if settings.get("steps") is not None and settings.get("minutes") is None:
+            merged["minutes"] = None
+        if isinstance(settings.get("losses"), dict):
+            merged["losses"] = preset.get("losses", {}) | settings["losses"]
+        try:
+            super().__init__(**merged)
+        except ValidationError as error:
+            raise ConfigError(f"Bad config: {summarise(error)}.") from None
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        if self.solver == "discrete" and self.field != "paper":
+            raise ValueError("solver 'discrete' is the paper's MLP predictor: set field = 'paper'")
+        if self.encoder == "paper" and self.field != "paper":
+            raise ValueError("the paper's encoder gives no velocities: set field = 'paper' too")
+        if not any("dynamics" in stage.trains for stage in self.stages):
+            raise ValueError("no stage trains the dynamics")
+        if not (self.losses.get("forecast") or self.losses.get("invariance")):
+            raise ValueError("nothing would teach prediction: give forecast or invariance a weight")
+        return self
+
+    @classmethod
+    def from_toml(cls, path: StrPath, **overrides: Any) -> Self:
+        """Settings from a TOML file, under those of `overrides` that are not None."""
+        try:
+            settings = tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
+        except (OSError, ValueError) as error:
+            raise ConfigError(f"Cannot read {path} as TOML in UTF-8: {error}") from None
+        try:
+            return cls(**settings | {k: v for k, v in overrides.items() if v is not None})
+        except ConfigError as error:
+            raise ConfigError(f"{path}: {error}") from None

@@ -1,0 +1,103 @@
+"""Check what a caller passes to a model, and turn it into the tensors that `Network` takes."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from latent_ssm.data.arrays import as_numbers, check_finite, check_pixels
+from latent_ssm.data.description import Actions, Description
+from latent_ssm.errors import DataError
+
+Shape = tuple[int | str, ...]  # a name stands for any length above zero
+
+
+def holds_tensors(values: Any) -> bool:
+    first = next(iter(values.values()), None) if isinstance(values, Mapping) else values
+    return isinstance(first, Tensor)
+
+
+def check_shape(name: str, found: tuple[int, ...], expected: Shape) -> None:
+    if len(found) != len(expected) or any(
+        size < 1 if isinstance(due, str) else size != due
+        for size, due in zip(found, expected, strict=True)
+    ):
+        raise DataError(
+            f"{name} has shape {tuple(found)}; expected ({', '.join(map(str, expected))})."
+        )
+
+
+def as_tensor(name: str, values: Any, shape: Shape | None = None) -> Tensor:
+    """Finite numbers of the given shape. A tensor keeps its device and its gradient."""
+    array = as_numbers(name, values)
+    if shape is not None:
+        check_shape(name, array.shape, shape)
+    check_finite(name, array)
+    return values if isinstance(values, Tensor) else torch.from_numpy(np.array(array))
+
+
+def observation_tensors(
+    description: Description, observations: Any, leading: Shape, name: str = "observations"
+) -> list[Tensor]:
+    """One tensor [*leading, ...] for each stream: uint8 or float32."""
+    names = [stream.name for stream in description.streams]
+    if not isinstance(observations, Mapping) and len(names) == 1:
+        observations = {names[0]: observations}
+    if not isinstance(observations, Mapping) or set(names) - set(observations):
+        raise DataError(f"{name} must be a dict with the streams {names}.")
+    tensors = []
+    for stream in description.streams:
+        where = f"{name}[{stream.name!r}]" if description.named else name
+        values = as_tensor(where, observations[stream.name])
+        if stream.kind == "image":
+            check_pixels(where, as_numbers(where, values))
+            if stream.channels == 1 and values.shape[len(leading) :] in (
+                stream.shape[:2],
+                (*stream.shape[:2], 1),
+            ):
+                values = values.reshape(*values.shape[: len(leading)], *stream.shape)
+        check_shape(where, values.shape, (*leading, *stream.shape))
+        leading = tuple(values.shape[: len(leading)])
+        is_bytes = stream.kind == "image" and values.dtype == torch.uint8
+        tensors.append(values if is_bytes else values.float())
+    return tensors
+
+
+def action_tensor(inputs: Actions, actions: Any, leading: Shape, name: str = "actions") -> Tensor:
+    """Vectors [*leading, m], one-hot if the actions are discrete."""
+    if actions is None:
+        if inputs.size:
+            raise DataError(f"{name} is None, but this model was trained with inputs.")
+        if any(isinstance(size, str) for size in leading):
+            raise DataError(f"{name} is None, so say how far to go: give steps or times.")
+        return torch.zeros(*(int(size) for size in leading), 0)
+    values = as_tensor(name, actions)
+    if not inputs.discrete:
+        check_shape(name, values.shape, (*leading, inputs.size))
+        return values.float()
+    if values.ndim == len(leading) + 1 and values.shape[-1] == 1:
+        values = values[..., 0]
+    check_shape(name, values.shape, leading)
+    indices = values.long()
+    if ((indices != values) | (indices < 0) | (indices >= inputs.size)).any():
+        raise DataError(f"{name} must hold whole numbers from 0 to {inputs.size - 1}.")
+    return torch.nn.functional.one_hot(indices, inputs.size).float()
+
+
+def stamps(name: str, times: Any, batch: int, count: int | str) -> np.ndarray:
+    """Seconds [B, count] in float64, from stamps for each row or one list for all."""
+    array = as_numbers(name, times).astype(np.float64)
+    check_shape(name, array.shape, (count,) if array.ndim == 1 else (batch, count))
+    check_finite(name, array)
+    return np.broadcast_to(array, (batch, array.shape[-1]))
+
+
+def durations(name: str, times: np.ndarray, from_zero: bool = False) -> Tensor:
+    """The steps between stamps [B, n]. With `from_zero` the first runs from 0, and may be empty."""
+    steps = np.diff(times, prepend=0.0) if from_zero else np.diff(times)
+    if (steps < 0).any() or (steps[:, from_zero:] == 0).any():
+        start = " from the time of the state" if from_zero else ""
+        raise DataError(f"{name} must increase{start}.")
+    return torch.from_numpy(steps.astype(np.float32))

@@ -1,0 +1,165 @@
+"""The model as pure tensor functions. `LatentSSM` adds checks and NumPy around it."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from latent_ssm.architecture import Architecture
+from latent_ssm.data.description import Description
+from latent_ssm.nn.decoders import BasisDecoder, PaperDecoder
+from latent_ssm.nn.encoders import CoordinateEncoder, Observer, PaperEncoder, StreamEncoder
+from latent_ssm.nn.fields import PaperField, StructuredField
+from latent_ssm.nn.layers import Columns, Standardise, mlp
+from latent_ssm.nn.solvers import integrate
+from latent_ssm.nn.thinning import merge_steps, strides_for
+
+
+class Network(nn.Module):
+    """Observations are lists with one tensor for each stream, and actions are vectors [..., m]
+    in the user's units, one-hot if they are discrete.
+    """
+
+    action_low: Tensor
+    action_high: Tensor
+
+    def __init__(
+        self,
+        description: Description,
+        architecture: Architecture,
+        encoders: Mapping[str, nn.Module],
+    ) -> None:
+        super().__init__()
+        self.description, self.architecture = description, architecture
+        plan, inputs = architecture, description.actions.size
+        self.encoder: CoordinateEncoder | PaperEncoder
+        self.observer: Observer | None = None
+        if plan.encoder == "paper":
+            self.encoder = PaperEncoder(description.streams, plan.knots, plan.coordinates)
+        else:
+            pairs = zip(description.streams, plan.streams, strict=True)
+            self.encoder = CoordinateEncoder(
+                [StreamEncoder(stream, how, encoders.get(stream.name)) for stream, how in pairs]
+            )
+            self.observer = Observer(
+                plan.coordinates, plan.hidden_states, inputs, plan.knots, plan.width, plan.uneven
+            )
+        self.field: StructuredField | PaperField = (
+            PaperField(plan.state_size, inputs, plan.width)
+            if plan.field == "paper"
+            else StructuredField(plan.coordinates, plan.hidden_states, inputs, plan.width)
+        )
+        self.actions = Standardise(inputs)
+        self.register_buffer("action_low", torch.zeros(inputs))
+        self.register_buffer("action_high", torch.zeros(inputs))
+        self.decoders = nn.ModuleDict(
+            {str(i): self._decoder(i) for i in self.learned_streams if plan.decoder}
+        )
+
+    def _decoder(self, index: int) -> nn.Module:
+        stream, plan = self.description.streams[index], self.architecture
+        preparer, size = self.encoder.preparers[index], len(self.coordinates_of(index))
+        if isinstance(preparer, Columns):
+            return mlp(size, 64, 64, preparer.size)
+        return (PaperDecoder if plan.encoder == "paper" else BasisDecoder)(stream, size)
+
+    @property
+    def learned_streams(self) -> list[int]:
+        """The streams whose coordinates are learned, and which so need a decoder."""
+        plans = self.architecture.streams
+        count = len(self.description.streams)
+        return [index for index in range(count) if not plans or plans[index].kind != "sensors"]
+
+    def coordinates_of(self, stream: int) -> range:
+        """Where one stream's coordinates lie in the state."""
+        sizes = [plan.coordinates for plan in self.architecture.streams]
+        if not sizes:
+            return range(self.architecture.coordinates)
+        return range(sum(sizes[:stream]), sum(sizes[: stream + 1]))
+
+    def prepare(self, observations: Sequence[Tensor]) -> list[Tensor]:
+        """The fixed part of encoding, on observations [N, ...]."""
+        return [
+            fixed(rows) for fixed, rows in zip(self.encoder.preparers, observations, strict=True)
+        ]
+
+    def embed(self, observations: Sequence[Tensor]) -> Tensor:
+        """Observations [B, L, ...] to coordinates [B, L - encoder.span + 1, Q]."""
+        prepared = self.prepare([values.flatten(0, 1) for values in observations])
+        codes: Tensor = self.encoder([p.unflatten(0, observations[0].shape[:2]) for p in prepared])
+        return codes
+
+    def observe(self, codes: Tensor, actions: Tensor, dts: Tensor) -> Tensor:
+        """The state [B, D] from the coordinates of the knots, and the steps between them."""
+        if self.observer is None:
+            return codes[:, -1]
+        state: Tensor = self.observer(codes, self.actions(actions), dts, self.architecture.knot_dt)
+        return state
+
+    def infer(self, observations: Sequence[Tensor], actions: Tensor, dts: Tensor) -> Tensor:
+        """The state from a whole history: [B, n, ...], [B, n - 1, m] and seconds [B, n - 1]."""
+        plan = self.architecture
+        if plan.stride > 1:
+            stride = strides_for(dts.mean(1, keepdim=True), plan.knot_dt, plan.stride)
+            back = torch.arange(plan.knots - 1, -1, -1, device=dts.device)
+            knots = plan.history - 1 - stride * back  # [B, knots]
+            batch = torch.arange(dts.shape[0], device=dts.device)[:, None]
+            observations = [values[batch, knots] for values in observations]
+            actions, dts = merge_steps(actions, dts, knots[:, :-1], knots[:, 1:])
+        return self.observe(self.embed(observations), actions, dts)
+
+    def drive(self, actions: Tensor) -> Tensor:
+        return self.field.drive(self.actions(actions))
+
+    def advance(
+        self,
+        state: Tensor,
+        drive: Tensor,
+        dt: Tensor,
+        substeps: int | None = None,
+        solver: str | None = None,
+    ) -> Tensor:
+        """`step`, for an action that `drive` has encoded already."""
+        field, plan = self.field.bind(drive), self.architecture
+        if plan.solver == "discrete":
+            return field(state)
+        scaled = dt / self.field.time_unit
+        return integrate(field, state, scaled, solver or plan.solver, substeps or plan.substeps)
+
+    def step(
+        self, state: Tensor, action: Tensor, dt: Tensor, substeps: int | None = None
+    ) -> Tensor:
+        """The state [B, D] after holding `action` [B, m] for `dt` [B] seconds."""
+        return self.advance(state, self.drive(action), dt, substeps)
+
+    def unroll(
+        self,
+        state: Tensor,
+        actions: Tensor,
+        dts: Tensor,
+        substeps: int | Sequence[int] | None = None,
+        solver: str | None = None,
+    ) -> Tensor:
+        """The states [B, H, D] after each of the actions [B, H, m], held for `dts` [B, H]."""
+        counts = substeps if isinstance(substeps, Sequence) else [substeps] * dts.shape[1]
+        states = []
+        for drive, dt, count in zip(self.drive(actions).unbind(1), dts.T, counts, strict=True):
+            state = self.advance(state, drive, dt, count, solver)
+            states.append(state)
+        return torch.stack(states, 1)
+
+    def derivative(self, state: Tensor, action: Tensor) -> Tensor:
+        """ds/dt [B, D], per second."""
+        return self.field.bind(self.drive(action))(state) / self.field.time_unit
+
+    def reconstruct(self, states: Tensor, stream: int) -> Tensor:
+        """States or coordinates [N, ...] to one stream, still in the decoder's size and units."""
+        where = self.coordinates_of(stream)
+        codes = states[:, where.start : where.stop]
+        return self.decoders[str(stream)](codes) if stream in self.learned_streams else codes
+
+    def converter(self, stream: int) -> nn.Module:
+        """Takes a stream to the decoder's size and units. Its `inverse` takes it back."""
+        if self.description.streams[stream].kind == "vector":
+            return self.encoder.preparers[stream]
+        return self.decoders[str(stream)].get_submodule("frames")

@@ -1,0 +1,157 @@
+"""From observations to coordinates q, and from a history of coordinates to the state.
+
+Each encoder has a fixed `prepare`, whose result training caches, and a learned `forward`.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from latent_ssm.architecture import StreamEncoding
+from latent_ssm.data.description import MAX_IMAGE_SIDE, Stream
+from latent_ssm.nn.fields import DROPOUT
+from latent_ssm.nn.images import ForegroundMask, Frames, Moments
+from latent_ssm.nn.layers import Columns, Corrected, Gated, mlp
+
+ENCODER_PIXELS = 64 * 64
+PAPER_CHANNELS = (8, 16, 32)
+
+
+def columns_of(stream: Stream) -> Columns:
+    return Columns(stream.periods or [None] * stream.channels)
+
+
+class ImageFeatures(nn.Module):
+    """Images [N, H, W(, C)] to a few whitened moments [N, K]."""
+
+    def __init__(self, stream: Stream, size: int, masks_background: bool) -> None:
+        super().__init__()
+        self.frames = Frames(stream, ENCODER_PIXELS)
+        channels, height, width = self.frames.shape
+        self.mask = ForegroundMask(channels).requires_grad_(False) if masks_background else None
+        self.moments = Moments((1 if masks_background else channels, height, width), size)
+
+    def foreground(self, images: Tensor) -> Tensor:
+        frames: Tensor = self.frames(images)
+        return frames if self.mask is None else self.mask(frames).clamp(0, 1)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.moments(self.foreground(images))
+
+
+class StreamEncoder(nn.Module):
+    """One stream's coordinates. Standardised sensor readings are coordinates as they stand."""
+
+    def __init__(self, stream: Stream, plan: StreamEncoding, custom: nn.Module | None) -> None:
+        super().__init__()
+        self.prepare: nn.Module
+        if stream.kind == "vector":
+            self.prepare = columns_of(stream)
+        elif plan.kind == "custom":
+            self.prepare = Frames(stream, MAX_IMAGE_SIDE**2)
+        else:
+            self.prepare = ImageFeatures(stream, plan.features, plan.masks_background)
+        self.custom = custom
+        self.head = None
+        if plan.kind != "sensors":
+            self.head = Corrected(plan.features, 64, plan.coordinates)
+
+    def forward(self, prepared: Tensor) -> Tensor:
+        if self.custom is not None:
+            prepared = self.custom(prepared).flatten(1)
+        return prepared if self.head is None else self.head(prepared)
+
+
+class CoordinateEncoder(nn.Module):
+    """Each observation is encoded once, on its own."""
+
+    span = 1  # observations behind one set of coordinates
+
+    def __init__(self, streams: Sequence[StreamEncoder]) -> None:
+        super().__init__()
+        self.streams = nn.ModuleList(streams)
+        self.preparers = [stream.prepare for stream in streams]
+
+    def forward(self, prepared: Sequence[Tensor]) -> Tensor:
+        """Each [B, L, ...] -> [B, L, Q]."""
+        parts = [
+            encoder(values.flatten(0, 1)).unflatten(0, values.shape[:2])
+            for encoder, values in zip(self.streams, prepared, strict=True)
+        ]
+        return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
+
+
+def paper_grid(shape: tuple[int, int, int]) -> tuple[int, int, int]:
+    """The shape of a frame after the paper's three convolutions, each of stride 2."""
+    return PAPER_CHANNELS[-1], -(-shape[1] // 8), -(-shape[2] // 8)
+
+
+class PaperEncoder(nn.Module):
+    """Equation 1: a CNN on a stack of frames, then a linear layer and a sigmoid."""
+
+    def __init__(self, streams: Sequence[Stream], span: int, size: int) -> None:
+        super().__init__()
+        self.span = span
+        self.preparers: list[nn.Module] = [
+            Frames(stream, ENCODER_PIXELS) if stream.kind == "image" else columns_of(stream)
+            for stream in streams
+        ]
+        self.fixed = nn.ModuleList(self.preparers)
+        self.trunks = nn.ModuleList()
+        features = 0
+        for preparer in self.preparers:
+            if isinstance(preparer, Columns):
+                self.trunks.append(mlp(span * preparer.size, 128, 128))
+                features += 128
+            elif isinstance(preparer, Frames):
+                self.trunks.append(self._convolutions(span * preparer.shape[0]))
+                features += torch.Size(paper_grid(preparer.shape)).numel()
+        self.head = nn.Linear(features, size)
+
+    @staticmethod
+    def _convolutions(channels: int) -> nn.Module:
+        blocks = nn.Sequential()
+        for after in PAPER_CHANNELS:
+            convolution = nn.Conv2d(channels, after, 3, stride=2, padding=1)
+            blocks.extend([convolution, nn.ELU(), nn.BatchNorm2d(after), nn.Dropout2d(DROPOUT)])
+            channels = after
+        return blocks
+
+    def forward(self, prepared: Sequence[Tensor]) -> Tensor:
+        """Each [B, L, ...] -> [B, L - span + 1, D]."""
+        count = prepared[0].shape[1] - self.span + 1
+        features = []
+        for trunk, values in zip(self.trunks, prepared, strict=True):
+            shifted = [values[:, k : k + count].flatten(0, 1) for k in range(self.span)]
+            stack = torch.cat([part.movedim(1, -1) for part in shifted], -1).movedim(-1, 1)
+            features.append(trunk(stack).flatten(1))  # channels last: convolutions run faster
+        return self.head(torch.cat(features, -1)).sigmoid().unflatten(0, (-1, count))
+
+
+class Observer(nn.Module):
+    """The state (q, v, z) from n coordinates: finite differences, plus a learned correction."""
+
+    rates: Tensor
+
+    def __init__(
+        self, coordinates: int, hidden: int, inputs: int, knots: int, width: int, timed: bool
+    ) -> None:
+        super().__init__()
+        self.timed = timed
+        size, steps = 2 * coordinates + hidden, knots - 1
+        features = coordinates + steps * (coordinates + inputs + timed)
+        start = torch.zeros(size, features)
+        start[: 2 * coordinates, : 2 * coordinates] = torch.eye(2 * coordinates)
+        for lag in range(hidden if inputs else 0):
+            start[2 * coordinates + lag, knots * coordinates + lag % inputs] = 1
+        self.linear = nn.Parameter(start)
+        self.network = Gated(features, width, size)
+        self.register_buffer("rates", torch.ones(coordinates))  # q' per second at v = 1
+
+    def forward(self, codes: Tensor, actions: Tensor, dts: Tensor, usual_dt: float) -> Tensor:
+        """[B, n, Q], standardised [B, n - 1, m] and seconds [B, n - 1] -> [B, D]."""
+        velocities = (codes[:, 1:] - codes[:, :-1]) / (dts[..., None] * self.rates)
+        parts = [codes[:, -1], velocities.flip(1).flatten(1), actions.flip(1).flatten(1)]
+        features = torch.cat([*parts, (dts / usual_dt).log()] if self.timed else parts, -1)
+        return torch.addmm(self.network(features), features, self.linear.T)

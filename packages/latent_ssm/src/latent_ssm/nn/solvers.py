@@ -1,0 +1,48 @@
+"""Integrate a field over one interval, during which the action is held."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+Field = Callable[[Tensor], Tensor]  # state [B, D] -> its rate of change [B, D]
+
+
+def euler(field: Field, state: Tensor, dt: Tensor) -> Tensor:
+    return state.addcmul(field(state), dt)
+
+
+def rk4(field: Field, state: Tensor, dt: Tensor) -> Tensor:
+    """The classical fourth-order Runge-Kutta step."""
+    k1 = field(state)
+    k2 = field(state.addcmul(k1, dt, value=0.5))
+    k3 = field(state.addcmul(k2, dt, value=0.5))
+    k4 = field(state.addcmul(k3, dt))
+    return state.addcmul((k1 + k4).add(k2 + k3, alpha=2), dt, value=1 / 6)
+
+
+FIXED_STEP = {"euler": euler, "rk4": rk4}
+
+
+def integrate(field: Field, state: Tensor, dt: Tensor, solver: str, substeps: int = 1) -> Tensor:
+    """The state [B, D] after `dt` [B]. Adaptive solvers choose their own substeps."""
+    dt = dt[:, None]
+    if solver in FIXED_STEP:
+        part = dt / substeps
+        for _ in range(substeps):
+            state = FIXED_STEP[solver](field, state, part)
+        return state
+
+    from torchdiffeq import odeint  # imports SciPy, which the fixed-step solvers need not wait for
+
+    # Time runs from 0 to 1 in units of each row's own dt, so one call serves uneven steps.
+    path: Tensor = odeint(
+        lambda _, now: field(now) * dt,
+        state,
+        torch.tensor([0.0, 1.0], device=state.device),
+        rtol=1e-5,
+        atol=1e-6,
+        method=solver,
+        options={"dtype": state.dtype},
+    )
+    return path[-1]

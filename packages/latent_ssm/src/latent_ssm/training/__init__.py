@@ -1,0 +1,1 @@
+"""Survey the data, then train every stage of a config in one loop."""
