@@ -12,7 +12,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -55,8 +55,11 @@ def peer_settings(method: str, system: str, fallback: str = "pendulum") -> dict[
 
 def train(job: Job, data: latent_ssm.Trajectories) -> list[tuple[float, Any]]:
     """The job's models, each after its seconds of training. Only a peer has more than one."""
+    unlabelled = data.description.model_copy(update={"labels": ()})
+    data = replace(data, description=unlabelled, labels=data.labels[:, :0])
     if job.method == OURS:
-        fields = {"minutes": job.seconds / 60, "seed": job.seed, "decoder": False} | job.settings
+        usual = {"minutes": job.seconds / 60, "seed": job.seed, "decoder": False, "device": "cpu"}
+        fields = usual | job.settings
         return [(job.seconds, latent_ssm.train(data, latent_ssm.Config(**fields), progress=False))]
     from benchmarks.peers.common import Peer, fit
 
