@@ -122,9 +122,11 @@ class Network(nn.Module):
         """`step`, for an action that `drive` has encoded already."""
         field, plan = self.field.bind(drive), self.architecture
         if plan.solver == "discrete":
-            return field(state)
+            return field(state.T).T
         scaled = dt / self.field.time_unit
-        return integrate(field, state, scaled, solver or plan.solver, substeps or plan.substeps)
+        return integrate(
+            field, state.T.contiguous(), scaled, solver or plan.solver, substeps or plan.substeps
+        ).T
 
     def step(
         self, state: Tensor, action: Tensor, dt: Tensor, substeps: int | None = None
@@ -150,7 +152,7 @@ class Network(nn.Module):
 
     def derivative(self, state: Tensor, action: Tensor) -> Tensor:
         """ds/dt [B, D], per second."""
-        return self.field.bind(self.drive(action))(state) / self.field.time_unit
+        return self.field.bind(self.drive(action))(state.T).T / self.field.time_unit
 
     def reconstruct(self, states: Tensor, stream: int) -> Tensor:
         """States or coordinates [N, ...] to one stream, still in the decoder's size and units."""

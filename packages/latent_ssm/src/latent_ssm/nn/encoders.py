@@ -154,4 +154,4 @@ class Observer(nn.Module):
         velocities = (codes[:, 1:] - codes[:, :-1]) / (dts[..., None] * self.rates)
         parts = [codes[:, -1], velocities.flip(1).flatten(1), actions.flip(1).flatten(1)]
         features = torch.cat([*parts, (dts / usual_dt).log()] if self.timed else parts, -1)
-        return torch.addmm(self.network(features), features, self.linear.T)
+        return torch.addmm(self.network.on_columns()(features.T), self.linear, features.T).T

@@ -33,7 +33,7 @@ class StructuredField(nn.Module):
         self.forcing = nn.Parameter(torch.zeros(size, drives))
         self.network = Gated(size, width, drives * size)
         self.register_buffer("time_unit", torch.ones(()))
-        gain = torch.ones(size)
+        gain = torch.ones(size, 1)
         gain[:coordinates] = 0.1  # leave q' = v unless the data insists
         self.register_buffer("gain", gain, persistent=False)
 
@@ -58,11 +58,12 @@ class StructuredField(nn.Module):
         return torch.cat(parts, -1)
 
     def bind(self, drive: Tensor) -> Field:
-        forced, matrix, weights = drive @ self.forcing.T, self.linear.T, drive[:, :, None]
+        forced, weights = self.forcing @ drive.T, drive.T.contiguous()[:, None]
+        network, matrix, gain = self.network.on_columns(), self.linear, self.gain
 
         def field(state: Tensor) -> Tensor:
-            columns = self.network.forward(state).view(-1, drive.shape[1], state.shape[1])
-            return torch.addmm(forced, state, matrix).addcmul((columns * weights).sum(1), self.gain)
+            columns = network(state).view(weights.shape[0], state.shape[0], -1)  # G: [d, D, B]
+            return torch.addmm(forced, matrix, state).addcmul((columns * weights).sum(0), gain)
 
         return field
 
@@ -96,4 +97,4 @@ class PaperField(nn.Module):
         return actions if self.action_encoder is None else self.action_encoder(actions)
 
     def bind(self, drive: Tensor) -> Field:
-        return lambda state: self.network(torch.cat([state, drive], -1))
+        return lambda state: self.network(torch.cat([state.T, drive], -1)).T

@@ -1,12 +1,12 @@
 """Small building blocks shared by the networks."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import hardtanh, linear, silu
+from torch.nn.functional import hardtanh, silu
 
 
 def mlp(*widths: int, quiet: bool = False) -> nn.Sequential:
@@ -45,12 +45,21 @@ class Gated(nn.Module):
         nn.init.zeros_(self.last.weight)
         nn.init.zeros_(self.last.bias)
 
-    def forward(self, values: Tensor) -> Tensor:
-        values = hardtanh(values, -self.LIMIT, self.LIMIT)
-        for layer in (self.first, self.second):
-            gate, signal = linear(values, layer.weight, layer.bias).chunk(2, -1)
-            values = silu(gate) * signal
-        return linear(values, self.last.weight, self.last.bias)
+    def on_columns(self) -> Callable[[Tensor], Tensor]:
+        """The network from [inputs, B] to [outputs, B], with its weights looked up once.
+
+        With so few features, a batch along the last axis runs a quarter faster on a CPU.
+        """
+        *hidden, last = [(x.bias[:, None], x.weight) for x in (self.first, self.second, self.last)]
+
+        def network(values: Tensor) -> Tensor:
+            values = hardtanh(values, -self.LIMIT, self.LIMIT)
+            for layer in hidden:
+                gate, signal = torch.addmm(*layer, values).chunk(2)
+                values = silu(gate) * signal
+            return torch.addmm(*last, values)
+
+        return network
 
 
 class Standardise(nn.Module):

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-Field = Callable[[Tensor], Tensor]  # state [B, D] -> its rate of change [B, D]
+Field = Callable[[Tensor], Tensor]  # states as columns [D, B] -> their rates of change
 
 
 def euler(field: Field, state: Tensor, dt: Tensor) -> Tensor:
@@ -25,8 +25,7 @@ FIXED_STEP = {"euler": euler, "rk4": rk4}
 
 
 def integrate(field: Field, state: Tensor, dt: Tensor, solver: str, substeps: int = 1) -> Tensor:
-    """The state [B, D] after `dt` [B]. Adaptive solvers choose their own substeps."""
-    dt = dt[:, None]
+    """The states [D, B] after `dt` [B]. Adaptive solvers choose their own substeps."""
     if solver in FIXED_STEP:
         part = dt / substeps
         for _ in range(substeps):
@@ -35,7 +34,7 @@ def integrate(field: Field, state: Tensor, dt: Tensor, solver: str, substeps: in
 
     from torchdiffeq import odeint  # imports SciPy, which the fixed-step solvers need not wait for
 
-    # Time runs from 0 to 1 in units of each row's own dt, so one call serves uneven steps.
+    # Time runs from 0 to 1 in units of each column's own dt, so one call serves uneven steps.
     path: Tensor = odeint(
         lambda _, now: field(now) * dt,
         state,
