@@ -1,0 +1,1 @@
+"""Analyse, filter and control a machine through its learned model."""

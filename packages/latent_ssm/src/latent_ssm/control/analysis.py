@@ -1,0 +1,90 @@
+"""Where the model rests, how it moves near there, and how fast nearby paths meet."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from latent_ssm.control.checks import on_cpu, resting_action
+from latent_ssm.control.linear import LinearModel, jacobians, reduce
+from latent_ssm.control.surface import Surface
+from latent_ssm.model import LatentSSM
+
+STARTS = 16
+MOST_EQUILIBRIA = 6
+NEWTON_STEPS = 12
+RATE_STATES = 256
+# As shares of the data's spread, or of its usual speed:
+APART = 0.3
+LONGEST_MOVE = 0.3
+AT_REST = 0.01
+
+
+@dataclass(frozen=True)
+class Analysis:
+    """Each equilibrium has `state`, `action`, `poles` and `modes`. The most stable comes first.
+
+    All is empty for the discrete predictor, which has no field.
+    """
+
+    equilibria: tuple[LinearModel, ...]
+    dimensions: int  # directions in which the state moves
+    states: np.ndarray  # [N, D], from the training data
+    contraction_rates: np.ndarray  # [N], per second; positive where all nearby paths draw closer
+
+
+def analyse(model: LatentSSM) -> Analysis:
+    """Equilibria under zero input or, if the data never came near zero, under its mean input.
+
+    Discrete actions are mixed in equal shares.
+    """
+    model = on_cpu(model)
+    surface = Surface(model.samples["states"].numpy())
+    if model.architecture.solver == "discrete":
+        return Analysis((), surface.dimensions, surface.states[:0], np.zeros(0))
+    rows = slice(None, None, -(-len(surface.states) // RATE_STATES))
+    states, actions = surface.states[rows], model.samples["actions"][rows].numpy()
+    matrices, _ = model.linearize(
+        states, actions.argmax(1) if model.description.actions.discrete else actions
+    )
+    tangents = np.stack([surface.near(state).tangents for state in states])
+    along = tangents.swapaxes(1, 2) @ matrices @ tangents
+    rates = -np.linalg.eigvalsh((along + along.swapaxes(1, 2)) / 2)[:, -1]
+    return Analysis(_equilibria(model, surface), surface.dimensions, states, rates)
+
+
+@torch.no_grad()
+def _field(model: LatentSSM, states: np.ndarray, action: np.ndarray) -> np.ndarray:
+    """ds/dt [N, D] under one action, or one mixture of discrete actions."""
+    points, held = torch.from_numpy(states).float(), torch.from_numpy(action).float()
+    if not model.description.actions.discrete:
+        return model.derivative(points, held.expand(len(points), -1)).double().numpy()
+    each = [model.derivative(points, one.expand(len(points), -1)) for one in torch.eye(len(held))]
+    return (torch.stack(each, -1) @ held).double().numpy()
+
+
+def _equilibria(model: LatentSSM, surface: Surface) -> tuple[LinearModel, ...]:
+    """Newton's method along the surface, from the slowest states of the data."""
+    action = resting_action(model).double().numpy()
+    speeds = np.linalg.norm(_field(model, surface.states, action), axis=1)
+    spread, usual = np.sqrt(surface.states.var(0).sum()), np.sqrt(np.mean(speeds**2))
+    starts = surface.states[speeds.argsort()]
+    found: list[LinearModel] = []
+    for _ in range(STARTS):
+        if not len(starts) or len(found) == MOST_EQUILIBRIA:
+            break
+        state = starts[0]
+        starts = starts[np.linalg.norm(starts - state, axis=1) > APART * spread]
+        for _ in range(NEWTON_STEPS):
+            patch = surface.near(state)
+            state, tangents = patch.point, patch.tangents
+            drift = tangents.T @ _field(model, state[None], action)[0]
+            if not patch.surrounded or np.linalg.norm(drift) < 1e-4 * usual:
+                break
+            slope = tangents.T @ jacobians(model, state, action)[0] @ tangents
+            move = np.linalg.lstsq(slope, -drift, rcond=1e-4)[0]
+            state = state + tangents @ move / max(1, np.linalg.norm(move) / (LONGEST_MOVE * spread))
+        is_new = all(np.linalg.norm(patch.point - old.state) > APART * spread for old in found)
+        if is_new and patch.surrounded and np.linalg.norm(drift) < AT_REST * usual:
+            found.append(reduce(model, patch.point, action, tangents))
+    return tuple(sorted(found, key=lambda point: point.poles[0].real))

@@ -1,0 +1,64 @@
+"""The surface on which the states of the data lie.
+
+A state has more numbers than the machine has freedoms: a pendulum's angle takes two. Off the
+surface the field is untrained, so its Jacobian means something only along it.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+THIN = 0.1  # a direction is dropped if this share of the neighbourhood's width covers it
+NEIGHBOURS = 200
+PROBES = 16
+ROWS_PER_TERM = 4
+
+
+@dataclass(frozen=True)
+class Patch:
+    """The surface near one state."""
+
+    point: np.ndarray  # [D], that state moved onto the surface
+    tangents: np.ndarray  # [D, k], orthonormal
+    thickness: float  # what the fit leaves over, as a share of the width
+    surrounded: bool  # whether the data lies around the state, rather than far to one side
+
+
+class Surface:
+    """Local quadratic fits to `states` [N, D], in as few dimensions as explain them."""
+
+    def __init__(self, states: np.ndarray) -> None:
+        self.states = states.astype(np.float64)
+        count, size = states.shape
+        self.neighbours = min(count, max(NEIGHBOURS, 2 * ROWS_PER_TERM * size))
+        probes = self.states[:: -(-count // PROBES)]
+        thin = (
+            dimensions
+            for dimensions in range(1, size)
+            if np.median([self._fit(probe, dimensions).thickness for probe in probes]) < THIN
+        )
+        self.dimensions = next(thin, size)
+
+    def near(self, state: np.ndarray) -> Patch:
+        return self._fit(state, self.dimensions)
+
+    def _fit(self, state: np.ndarray, dimensions: int) -> Patch:
+        offsets = self.states - state
+        offsets = offsets[np.square(offsets).sum(1).argsort()[: self.neighbours]]
+        centre = offsets.mean(0)
+        variances, axes = np.linalg.eigh((offsets - centre).T @ (offsets - centre) / len(offsets))
+        width = np.sqrt(variances[-1]) + 1e-12
+        along = offsets @ axes[:, -dimensions:] / width
+        terms = [np.ones((len(along), 1)), along]
+        rows, columns = np.triu_indices(dimensions)
+        if ROWS_PER_TERM * (1 + dimensions + len(rows)) <= len(along):
+            terms.append(along[:, rows] * along[:, columns])
+        design = np.hstack(terms)
+        weights = np.linalg.lstsq(design, offsets, rcond=None)[0]
+        left_over = offsets - design @ weights
+        return Patch(
+            point=state + weights[0],
+            tangents=np.linalg.qr(weights[1 : 1 + dimensions].T)[0],
+            thickness=float(np.linalg.norm(left_over, 2) / np.sqrt(len(along)) / width),
+            surrounded=bool(np.linalg.norm(offsets[0]) < 2 * width),
+        )
