@@ -6,12 +6,23 @@ from typing import Any
 # Imported on first use, so that `latent-ssm --help` does not wait for torch.
 _MODULES = {
     "Config": "config",
+    "LQR": "control.lqr",
     "LatentSSMError": "errors",
     "LatentSSM": "model",
+    "LatentStates": "control.envs",
+    "LearnedEnv": "control.envs",
+    "Planner": "control.planner",
+    "StateEstimator": "control.estimator",
     "Trajectories": "data.trajectories",
+    "analyse": "control.analysis",
+    "equilibrium": "control.lqr",
+    "export_onnx": "exporting",
+    "evaluate": "evaluation.run",
+    "forecast": "forecasts",
     "generate_data": "recording",
     "load": "model",
     "train": "training.run",
+    "write_report": "report.page",
 }
 __all__ = list(_MODULES)
 

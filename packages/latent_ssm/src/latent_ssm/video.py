@@ -38,6 +38,12 @@ def to_rgb(frames: np.ndarray) -> np.ndarray:
     return frames if frames.shape[-1] == 3 else frames[..., -1:].repeat(3, axis=-1)
 
 
+def side_by_side(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """Two videos of one size as one, uint8 [T, H, 2 W + 2, 3], with a grey line between them."""
+    line = np.full((*left.shape[:2], 2, 3), 128, np.uint8)
+    return np.concatenate([to_rgb(left), line, to_rgb(right)], axis=2)
+
+
 def _enlarged(frame: np.ndarray) -> np.ndarray:
     factor = -(-SMALLEST_SIDE // max(frame.shape[:2]))
     return to_rgb(frame[None])[0].repeat(factor, axis=0).repeat(factor, axis=1)

@@ -4,7 +4,12 @@ from typing import Any
 
 import click
 
+from latent_ssm.cli.evaluating import demo_command, evaluate_command, predict_command
+from latent_ssm.cli.export import export_command
+from latent_ssm.cli.generating import generate_command
 from latent_ssm.cli.importing import import_command
+from latent_ssm.cli.inspecting import inspect_command
+from latent_ssm.cli.training import train_command
 
 
 class _Commands(click.Group):
@@ -35,4 +40,14 @@ def main() -> None:
     """Learn a small continuous-time state-space model from video or sensor logs."""
 
 
-main.add_command(import_command)
+for command in (
+    demo_command,
+    generate_command,
+    import_command,
+    inspect_command,
+    train_command,
+    evaluate_command,
+    predict_command,
+    export_command,
+):
+    main.add_command(command)

@@ -1,1 +1,1 @@
-"""Judge a trained model on data that it has not seen."""
+"""Score a model on data that it did not train on. `run.evaluate` is the way in."""

@@ -1,0 +1,50 @@
+"""`latent-ssm inspect`."""
+
+from pathlib import Path
+
+import click
+
+from latent_ssm.cli.shared import print_lines, print_notes
+
+
+@click.command("inspect")
+@click.argument("path", type=Path)
+@click.option(
+    "-o",
+    "--output",
+    type=Path,
+    metavar="PNG",
+    help="Preview to write.  [default: beside the dataset, or in the run]",
+)
+def inspect_command(path: Path, output: Path | None) -> None:
+    """Summarise a dataset or a run, with a preview picture."""
+    if output is not None and output.suffix.lower() != ".png":
+        raise click.BadParameter(
+            f"found {output}; expected a name ending in .png.", param_hint="-o"
+        )
+    is_run = any((path / name).is_file() for name in ("config.json", "checkpoint.safetensors"))
+    if is_run:
+        from latent_ssm.model import load
+        from latent_ssm.report.charts import save_learning_curve
+        from latent_ssm.report.summary import summarise_run
+
+        model = load(path)
+        print_lines(summarise_run(model))
+        picture = output or path / "preview.png"
+        save_learning_curve(model.metrics.get("curves", []), picture)
+    else:
+        from latent_ssm.data import hdf5
+        from latent_ssm.data.readers import read_with_notes
+        from latent_ssm.data.trajectories import Trajectories
+        from latent_ssm.preview import save_preview, summarise
+
+        if path.is_file() and hdf5.is_dataset(path):
+            data = Trajectories.load(path, in_memory=False)
+        else:
+            data, notes = read_with_notes(path)
+            print_notes(notes)
+        print_lines(summarise(data))
+        beside = path if path.name not in ("", "..") else path.resolve()
+        picture = output or beside.with_name(f"{beside.stem}.preview.png")
+        save_preview(data, picture)
+    click.echo(f"\nPreview: {picture}")

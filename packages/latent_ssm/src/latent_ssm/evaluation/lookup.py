@@ -1,0 +1,91 @@
+"""Judge coordinates by the observations that share them, which needs no decoder."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import adaptive_avg_pool2d
+
+from latent_ssm.data.trajectories import Trajectories
+from latent_ssm.evaluation import windows
+from latent_ssm.evaluation.curves import unit_range, vector_curve
+from latent_ssm.evaluation.results import ErrorCurve
+from latent_ssm.model import LatentSSM
+
+THUMBNAIL_SIDE = 16
+ENTRIES = 2048
+FEWEST_MATCHES = 50
+
+
+@dataclass(frozen=True)
+class Album:
+    """The observations of a sample, shrunk, beside their coordinates."""
+
+    rows: np.ndarray  # [B, H + 1]
+    codes: Tensor  # [B, H + 1, Q]
+    thumbnails: Tensor  # [B, H + 1, F]
+
+
+def make_album(model: LatentSSM, data: Trajectories, sample: windows.Sample) -> Album:
+    """Of the streams whose coordinates were learned."""
+    columns = []
+    for index in model.learned_streams:
+        stream, parts = model.description.streams[index], []
+        for chunk in windows.chunks(model, sample.rows):
+            given = unit_range(windows.read_stream(data, stream, sample.rows[chunk]))
+            values = torch.from_numpy(given).flatten(0, 1)
+            if stream.kind == "image":
+                planes = values.reshape(*values.shape[:3], -1).movedim(-1, 1)
+                values = adaptive_avg_pool2d(planes, THUMBNAIL_SIDE).flatten(1)
+                parts.append(values - values.mean(1, keepdim=True))  # lighting is no state
+            else:
+                parts.append(model.converter(index)(values.to(model.device)).cpu())
+        columns.append(torch.cat(parts))
+    return Album(sample.rows, sample.codes, torch.cat(columns, 1).unflatten(0, sample.rows.shape))
+
+
+def _nearest(
+    album: Album, codes: Tensor, low: np.ndarray, high: np.ndarray, within: np.ndarray | None = None
+) -> tuple[Tensor, Tensor]:
+    """The distance [B, n] and thumbnail [B, n, F] of the entry nearest to each of `codes`.
+
+    Window b may not use the rows `low[b]` to `high[b]`, nor any outside `within[b]`.
+    """
+    rows, firsts = np.unique(album.rows, return_index=True)
+    kept = slice(None, None, -(-len(rows) // ENTRIES))
+    rows, firsts = rows[kept], firsts[kept].copy()
+    barred = (rows >= low[:, None]) & (rows <= high[:, None])
+    if within is not None:
+        barred |= (rows < within[:, :1]) | (rows >= within[:, 1:])
+    entries = album.codes.flatten(0, 1)[firsts]
+    found = [
+        torch.cdist(queries, entries).masked_fill(mask, torch.inf).min(1)
+        for queries, mask in zip(codes.nan_to_num(1e6), torch.from_numpy(barred), strict=True)
+    ]
+    distances, places = (torch.stack(parts) for parts in zip(*found, strict=True))
+    return distances, album.thumbnails.flatten(0, 1)[firsts][places]
+
+
+def lookup_curve(scored: Album, reference: Album, forecast_codes: Tensor) -> ErrorCurve | None:
+    """The error when each forecast is shown by the nearest observation from outside its window."""
+    distances, found = _nearest(reference, forecast_codes, scored.rows[:, 0], scored.rows[:, -1])
+    if not distances.isfinite().all():
+        return None
+    return vector_curve("nearest observation", "lookup", scored.thumbnails.numpy(), found.numpy())
+
+
+def unexplained_share(model: LatentSSM, data: Trajectories, album: Album) -> float | None:
+    """The share of the observations' variance that is left between those of equal coordinates."""
+    within = None
+    if any(plan.masks_background for plan in model.architecture.streams):
+        spans = data.spans[np.argsort(data.spans[:, 0])]  # backgrounds differ between stretches
+        within = spans[np.searchsorted(spans[:, 0], album.rows[:, 0], side="right") - 1]
+    length = album.rows[:, -1] - album.rows[:, 0]
+    low, high = album.rows[:, 0] - length, album.rows[:, -1] + length
+    distances, found = _nearest(album, album.codes, low, high, within)
+    close = distances <= 0.1 * album.codes.var((0, 1), correction=0).sum().sqrt()
+    variance = float(album.thumbnails.var((0, 1), correction=0).mean())
+    if close.sum() < FEWEST_MATCHES or not variance > 0:
+        return None
+    return float((found[close] - album.thumbnails[close]).square().mean() / (2 * variance))

@@ -1,0 +1,139 @@
+"""Free simulation of sensors: one history, then the recorded inputs alone, to the end."""
+
+import numpy as np
+import torch
+from torch.nn.utils.rnn import pad_sequence
+
+from latent_ssm.data.trajectories import Trajectories
+from latent_ssm.evaluation import windows
+from latent_ssm.evaluation.curves import centre, difference
+from latent_ssm.evaluation.linear import Arx, Series, fit_arx
+from latent_ssm.evaluation.results import ChannelScore, Simulation, Trace
+from latent_ssm.model import LatentSSM
+from latent_ssm.nn.layers import Columns
+
+MOST_STRETCHES = 128
+MOST_STEPS = 30_000  # of one stretch
+MOST_SAMPLES = 200_000
+MOST_VALUES = 1 << 22
+DIVERGED_FIT = -900.0  # percent: an error of ten standard deviations
+
+
+class _Log:
+    """The sensors and inputs of a bounded number of stretches, at the model's knots."""
+
+    def __init__(self, model: LatentSSM, data: Trajectories) -> None:
+        streams = [model.description.streams[i] for i in windows.decodable(model, "vector")]
+        self.names = [name for stream in streams for name in stream.column_names]
+        self.periods = [p for stream in streams for p in stream.periods or [None] * stream.channels]
+        usable = np.flatnonzero(windows.room(model, data) > 0)
+        data = data[usable[:: max(1, -(-len(usable) // MOST_STRETCHES))]]
+        share = min(MOST_SAMPLES, MOST_VALUES // len(self.names)) // max(1, len(data))
+        length = model.architecture.knots + min(MOST_STEPS, share)
+        self.rows = [
+            np.arange(start, min(stop, start + length * stride), stride)
+            for (start, stop), stride in zip(data.spans, windows.strides(model, data), strict=True)
+        ]
+        self.measured = [
+            np.hstack([windows.read_stream(data, s, rows[None])[0] for s in streams]).astype(float)
+            for rows in self.rows
+        ]
+        steps = [windows.read_steps(data, rows[None]) for rows in self.rows]
+        self.actions, self.dts = ([step[i][0] for step in steps] for i in (0, 1))
+
+    def series(self, model: LatentSSM, scaling: Columns) -> list[Series]:
+        return [
+            Series(
+                scaling(torch.from_numpy(measured)).numpy(),
+                model.actions(actions.to(model.device)).cpu().double().numpy(),
+            )
+            for measured, actions in zip(self.measured, self.actions, strict=True)
+        ]
+
+
+def simulate(
+    model: LatentSSM, data: Trajectories, trained: Trajectories | None
+) -> Simulation | None:
+    """Score `data`. The baseline is fitted on `trained`, the model's own data, if given."""
+    indices, knots = windows.decodable(model, "vector"), model.architecture.knots
+    if not indices:
+        return None
+    log = _Log(model, data)
+    first = windows.encode(model, data, np.stack([rows[:knots] for rows in log.rows]))
+    states = windows.roll(
+        model,
+        first.states[:, 0],
+        pad_sequence([actions[knots - 1 :] for actions in log.actions], True),
+        pad_sequence([dts[knots - 1 :] for dts in log.dts], True, float(log.dts[0][0])),
+    )
+    measured = [values[knots:] for values in log.measured]
+    simulated = [
+        np.hstack([windows.decode(model, path[: len(values)], index) for index in indices])
+        for path, values in zip(states, measured, strict=True)
+    ]
+    linear, baseline = _baseline(model, log, trained)
+
+    true, ours = np.vstack(measured), np.vstack(simulated)
+    theirs = None if linear is None else np.vstack(linear)
+    channels = []
+    for i, (name, period) in enumerate(zip(log.names, log.periods, strict=True)):
+        other = (None, None) if theirs is None else score(true[:, i], theirs[:, i], period)
+        channels.append(ChannelScore(name, *score(true[:, i], ours[:, i], period), *other))
+    diverged = any(np.isinf(c.rmse) or (c.fit_percent or 0) < DIVERGED_FIT for c in channels)
+    shown = int(np.argmax([len(values) for values in measured]))
+    pairs = zip(measured[shown].T, simulated[shown].T, log.periods, strict=True)
+    trace = Trace(
+        data.time[log.rows[shown][knots:]],
+        measured[shown],
+        simulated[shown],
+        np.stack([difference(*pair) for pair in pairs], 1),
+        None if linear is None else linear[shown],
+    )
+    return Simulation(channels, len(measured), len(true), diverged, baseline, trace)
+
+
+def score(true: np.ndarray, guess: np.ndarray, period: float | None) -> tuple[float, float | None]:
+    """The RMSE, and the fit 100 (1 - RMSE / standard deviation), as MATLAB's `compare` has it."""
+    rmse, spread = (
+        float(np.sqrt(np.square(difference(values, true, period)).mean()))
+        for values in (guess, centre(true, period))
+    )
+    rmse = rmse if np.isfinite(rmse) else np.inf
+    return rmse, 100 * (1 - rmse / spread) if np.ptp(true) > 0 else None
+
+
+def _baseline(
+    model: LatentSSM, log: _Log, trained: Trajectories | None
+) -> tuple[list[np.ndarray] | None, str]:
+    """The linear model's simulation of each stretch, and a sentence on how it was made."""
+    knots = model.architecture.knots
+    source = log if trained is None else _Log(model, trained)
+    source = source if source.rows else log
+    scaling = Columns(log.periods).double()
+    scaling.fit(torch.from_numpy(np.vstack(source.measured)))
+    scored = log.series(model, scaling)
+
+    def run(arx: Arx) -> list[np.ndarray]:
+        inputs = pad_sequence([torch.from_numpy(part.inputs) for part in scored], True).numpy()
+        outputs = arx.simulate(np.stack([part.outputs[:knots] for part in scored]), inputs)
+        values = scaling.inverse(torch.from_numpy(outputs)).numpy()
+        return [v[: len(part.outputs) - knots] for v, part in zip(values, scored, strict=True)]
+
+    if source is not log:
+        if arx := fit_arx(source.series(model, scaling), knots):
+            return run(arx), (
+                f"The linear baseline is an ARX model of order {arx.order}, fitted on the data "
+                "that the run trained on."
+            )
+    else:
+        cuts = [(len(y) + knots) // 2 for y, _ in scored]
+        halves = [(y, u, cut) for (y, u), cut in zip(scored, cuts, strict=True)]
+        early = fit_arx([Series(y[:cut], u[: cut - 1]) for y, u, cut in halves], knots)
+        late = fit_arx([Series(y[cut:], u[cut:]) for y, u, cut in halves], knots)
+        if early and late:
+            parts = zip(run(late), run(early), cuts, strict=True)
+            return [np.vstack([a[: cut - knots], b[cut - knots :]]) for a, b, cut in parts], (
+                "The run's training data is not at hand, so the linear baseline is two ARX models: "
+                "each is fitted on one half of every stretch, and scored on the other half."
+            )
+    return None, "There is no linear baseline: the samples are too few for so many sensors."

@@ -1,0 +1,154 @@
+"""Choose a bounded sample of windows, and run a model over them.
+
+A window is read at the model's knots: every observation, or every few of a log that was sampled
+far faster than its dynamics. "Step" here means from one knot to the next.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from latent_ssm import inputs
+from latent_ssm.data.description import Stream
+from latent_ssm.data.trajectories import Trajectories
+from latent_ssm.model import LatentSSM
+from latent_ssm.nn.thinning import merge_steps, strides_for
+
+HORIZON = 20
+WINDOWS = (16, 512)  # the fewest and the most in a sample
+SAMPLE_VALUES = 1 << 25  # of observations, which sets the count between those bounds
+CHUNK_VALUES = 1 << 22
+
+
+def strides(model: LatentSSM, data: Trajectories) -> np.ndarray:
+    """Observations in one step, for each stretch [E]."""
+    starts, stops = data.spans.T
+    seconds = (data.time[stops - 1] - data.time[starts]) / np.maximum(data.lengths - 1, 1)
+    plan = model.architecture
+    return strides_for(torch.from_numpy(seconds), plan.knot_dt, plan.stride).numpy()
+
+
+def room(model: LatentSSM, data: Trajectories) -> np.ndarray:
+    """Steps that each stretch [E] leaves to forecast after one history."""
+    return (data.lengths - 1) // strides(model, data) - (model.architecture.knots - 1)
+
+
+def horizon_for(model: LatentSSM, data: Trajectories) -> int:
+    """The usual horizon, or less if most of the data would then offer no choice of windows."""
+    rooms = np.sort(room(model, data).clip(0))
+    if not rooms.any():
+        return 0
+    typical = rooms[np.searchsorted(rooms.cumsum(), rooms.sum() / 2)]
+    return int(np.clip(3 * typical // 4, 1, HORIZON))
+
+
+def sample_rows(model: LatentSSM, data: Trajectories, horizon: int) -> np.ndarray:
+    """The rows [B, knots + horizon] of windows spread over the data, in its order."""
+    length, stride = model.architecture.knots + horizon, strides(model, data)
+    counts = (data.lengths - (length - 1) * stride).clip(0)
+    total = int(counts.sum())
+    wanted = min(total, int(np.clip(SAMPLE_VALUES // (length * _values(model)), *WINDOWS)))
+    # One at random from each equal part, so that the sample cannot lock on to a period.
+    edges = np.arange(wanted + 1) * total // max(wanted, 1)
+    picks = np.random.default_rng(0).integers(edges[:-1], edges[1:])
+    span = np.searchsorted(counts.cumsum(), picks, side="right")
+    firsts = data.spans[span, 0] + picks - (counts.cumsum() - counts)[span]
+    return firsts[:, None] + stride[span, None] * np.arange(length)
+
+
+def _values(model: LatentSSM) -> int:
+    return sum(int(np.prod(stream.shape)) for stream in model.description.streams)
+
+
+def chunks(model: LatentSSM, rows: np.ndarray) -> Iterator[slice]:
+    """Runs of windows whose observations are small enough to hold at once."""
+    size = max(1, CHUNK_VALUES // (rows.shape[1] * _values(model)))
+    return (slice(first, first + size) for first in range(0, len(rows), size))
+
+
+def read_stream(data: Trajectories, stream: Stream, rows: np.ndarray) -> np.ndarray:
+    """Observations [B, L, *shape] at `rows` [B, L], each of which steps evenly."""
+    values = data.streams[stream.name]
+    runs = [values[r[0] : r[-1] + 1 : r[1] - r[0] if len(r) > 1 else 1] for r in rows]
+    return np.stack(runs).reshape(*rows.shape, *stream.shape)
+
+
+def read_steps(data: Trajectories, rows: np.ndarray) -> tuple[Tensor, Tensor]:
+    """The mean action [B, L - 1, m] and the seconds [B, L - 1] of each step between `rows`."""
+    merged = []
+    for run in rows:
+        count = int(run[-1] - run[0])
+        given = data.actions[None, run[0] : run[-1]]
+        actions = inputs.action_tensor(data.description.actions, given, (1, count)).double()
+        dts = torch.from_numpy(np.diff(data.time[None, run[0] : run[-1] + 1]))
+        knots = torch.from_numpy(run[None] - run[0])
+        merged.append(merge_steps(actions, dts, knots[:, :-1], knots[:, 1:]))
+    actions, dts = (torch.cat(parts).float() for parts in zip(*merged, strict=True))
+    return actions, dts
+
+
+def roll(model: LatentSSM, state: Tensor, actions: Tensor, dts: Tensor) -> Tensor:
+    """The states [B, H, D] of an open-loop forecast, on the CPU."""
+    counts = [model.substeps_for(seconds) for seconds in dts.amax(0).tolist()]
+    state, actions, dts = (tensor.to(model.device) for tensor in (state, actions, dts))
+    return model.unroll(state, actions, dts, counts).cpu()
+
+
+def decode(model: LatentSSM, states: Tensor, index: int) -> np.ndarray:
+    """One stream [..., *shape] in the user's units. Unlike `model.decode`, NaN passes through."""
+    restore = model.converter(index).inverse
+    parts = states.reshape(-1, model.state_size).to(model.device).split(256)
+    rows = torch.cat([restore(model.reconstruct(part, index)).cpu() for part in parts])  # type: ignore[operator]
+    return rows.reshape(*states.shape[:-1], *model.description.streams[index].shape).numpy()
+
+
+def decodable(model: LatentSSM, kind: str) -> list[int]:
+    """The streams of this kind that the model can give back."""
+    return [
+        index
+        for index, stream in enumerate(model.description.streams)
+        if stream.kind == kind and (model.can_decode or index not in model.learned_streams)
+    ]
+
+
+@dataclass(frozen=True)
+class Sample:
+    """B windows. Index 0 of the H + 1 is the last observation of the history."""
+
+    rows: np.ndarray  # [B, H + 1]
+    states: Tensor  # [B, H + 1, D], each encoded from its own history
+    codes: Tensor  # [B, H + 1, Q]
+    past: Tensor  # [B, F], the coordinates and actions of the first history
+    actions: Tensor  # [B, H, m]
+    dts: Tensor  # [B, H]
+
+
+def encode(model: LatentSSM, data: Trajectories, rows: np.ndarray) -> Sample:
+    """Encode the windows at `rows` [B, knots + H]."""
+    knots, description = model.architecture.knots, model.description
+    parts = []
+    for chunk in chunks(model, rows):
+        given = {s.name: read_stream(data, s, rows[chunk]) for s in description.streams}
+        streams = inputs.observation_tensors(description, given, ("B", "n"))
+        parts.append(model.embed([values.to(model.device) for values in streams]))
+    codes = torch.cat(parts)
+    actions, dts = (tensor.to(model.device) for tensor in read_steps(data, rows))
+    count, needed = rows.shape[1] - knots + 1, knots - model.encoder.span + 1
+    states = [
+        model.observe(
+            codes[:, k : k + needed], actions[:, k : k + knots - 1], dts[:, k : k + knots - 1]
+        )
+        for k in range(count)
+    ]
+    past = [codes[:, :needed].flatten(1), actions[:, : knots - 1].flatten(1)]
+    return Sample(
+        rows[:, knots - 1 :],
+        torch.stack(states, 1).cpu(),
+        codes[:, -count:].cpu(),
+        torch.cat(past, 1).cpu(),
+        actions[:, knots - 1 :].cpu(),
+        dts[:, knots - 1 :].cpu(),
+    )

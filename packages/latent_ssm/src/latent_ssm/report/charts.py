@@ -1,0 +1,173 @@
+"""The report's charts. Names from the user's files go in the captions around them, as text."""
+
+import base64
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+from matplotlib import style
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from latent_ssm.evaluation.results import ErrorCurve, InputCheck, StateCheck, Trace
+from latent_ssm.files import StrPath, replacing
+
+MODEL, TRUE, BASELINE, FAINT = "#1f6fb2", "#20262e", "#d9701a", "#8a94a0"
+SIZE, TALL = (4.4, 2.9), (4.4, 3.5)
+PATHS_SHOWN = 40
+STYLE = {
+    "text.parse_math": False,
+    "svg.fonttype": "none",
+    "svg.hashsalt": "latent-ssm",
+    "font.size": 10,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": FAINT,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "axes.formatter.limits": (-3, 5),
+    "grid.color": "#e9ecf0",
+    "legend.frameon": False,
+    "legend.fontsize": 9,
+    "legend.columnspacing": 1.0,
+}
+
+
+@contextmanager
+def drawing() -> Iterator[None]:
+    """Charts are made inside this, whatever the user's own matplotlib settings are."""
+    with style.context(["default", STYLE]), np.errstate(all="ignore"):
+        yield
+
+
+def data_uri(content: bytes, kind: str) -> str:
+    return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
+
+
+def embedded(figure: Figure) -> str:
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Type")))
+    return data_uri(buffer.getvalue(), "svg+xml")
+
+
+def _chart(xlabel: str, ylabel: str) -> tuple[Figure, Axes]:
+    figure = Figure(SIZE, layout="constrained")
+    return figure, figure.add_subplot(xlabel=xlabel, ylabel=ylabel)
+
+
+def _legend(axes: Axes) -> None:
+    axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=3, borderaxespad=0.1)
+
+
+def _logarithmic(axes: Axes) -> None:
+    """Use a log scale where the lines span enough for it to have ticks of its own."""
+    values = np.concatenate([np.asarray(line.get_ydata(), float) for line in axes.lines])
+    values = values[np.isfinite(values) & (values > 0)]
+    if len(values) and values.max() > 30 * values.min():
+        axes.set_yscale("log")
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.tick_params(which="minor", left=False, labelleft=False)
+    else:
+        axes.set_ylim(bottom=0)
+
+
+def error_curve(seconds: np.ndarray, curve: ErrorCurve) -> Figure:
+    unit = f" ({curve.unit})" if curve.unit else ""
+    figure, axes = _chart("seconds ahead", curve.metric + unit)
+    axes.plot(seconds, curve.model, ".-", color=MODEL, label="model")
+    axes.plot(seconds, curve.hold_still, ".-", color=BASELINE, label="hold still")
+    axes.plot(seconds, np.full(len(seconds), curve.constant), ":", color=FAINT, label="the mean")
+    _logarithmic(axes)
+    _legend(axes)
+    return figure
+
+
+def shuffled_inputs(seconds: np.ndarray, check: InputCheck) -> Figure:
+    figure, axes = _chart("seconds ahead", "RMS error of coordinates")
+    axes.plot(seconds, check.error, ".-", color=MODEL, label="recorded inputs")
+    axes.plot(seconds, check.shuffled_error, ".-", color=BASELINE, label="shuffled inputs")
+    _logarithmic(axes)
+    _legend(axes)
+    return figure
+
+
+def simulation(trace: Trace, channel: int, part: slice) -> Figure:
+    figure = Figure(TALL, layout="constrained")
+    top, bottom = figure.subplots(2, sharex=True, height_ratios=(3, 1.2))
+    time, measured = trace.time[part], trace.measured[part, channel]
+    if trace.linear is not None:
+        top.plot(time, trace.linear[part, channel], color=BASELINE, lw=0.7, label="linear")
+    top.plot(time, measured, color=TRUE, lw=1.6, label="measured")
+    top.plot(time, trace.simulated[part, channel], color="#3d9be9", lw=0.9, label="model")
+    if reach := np.ptp(measured):  # a simulation that runs away must not flatten the rest
+        low, high = top.get_ylim()
+        top.set_ylim(max(low, measured.min() - reach), min(high, measured.max() + reach))
+    bottom.plot(time, trace.residuals[part, channel], color=MODEL, lw=0.7)
+    bottom.set(xlabel="time (s)", ylabel="residual")
+    top.margins(x=0)
+    bottom.margins(x=0)
+    _legend(top)
+    return figure
+
+
+def phase_portrait(state: StateCheck, across: int, up: int) -> Figure:
+    figure, axes = _chart(f"state {across}", f"state {up}")
+    shown = slice(None, None, -(-len(state.paths) // PATHS_SHOWN))
+    for paths, colour, width, label in (
+        (state.paths, "#c3cad3", 2.4, "encoded"),
+        (state.forecast_paths, MODEL, 0.7, "forecast"),
+    ):
+        # A NaN between the paths lifts the pen.
+        joined = np.pad(paths[shown], ((0, 0), (0, 1), (0, 0)), constant_values=np.nan)
+        x, y = joined[..., across].ravel(), joined[..., up].ravel()
+        axes.plot(x, y, color=colour, lw=width, label=label)
+        axes.set(xlim=axes.get_xlim(), ylim=axes.get_ylim())
+    _legend(axes)
+    return figure
+
+
+def dimensions(state: StateCheck) -> Figure:
+    figure, axes = _chart("principal direction of the state", "share of variance (%)")
+    numbers = np.arange(1, state.size + 1)
+    colours = [MODEL if number <= state.dimensions_in_use else FAINT for number in numbers]
+    axes.bar(numbers, 100 * state.variance_shares, color=colours)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    return figure
+
+
+def contraction(rates: np.ndarray) -> Figure:
+    figure, axes = _chart("contraction rate (1/s)", "states")
+    axes.hist(rates[np.isfinite(rates)], bins=30, color=MODEL)
+    axes.axvline(0, color=TRUE, lw=1)
+    return figure
+
+
+def validation(points: list[dict[str, Any]]) -> Figure:
+    figure, axes = _chart("training step", "validation error")
+    for stage, group in groupby(points, lambda point: point["stage"]):
+        pairs = [(p["step"], p["validation"]) for p in group if p["validation"] is not None]
+        if pairs:
+            axes.plot(*zip(*pairs, strict=True), ".-", ms=3, label=f" {stage[:24]}")
+    if axes.lines:
+        _logarithmic(axes)
+        axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=2, borderaxespad=0.1)
+    return figure
+
+
+def losses(points: list[dict[str, Any]]) -> Figure:
+    figure, axes = _chart("training step", "loss term")
+    for name in dict.fromkeys(name for point in points for name in point["losses"]):
+        values = [point["losses"].get(name, np.nan) for point in points]
+        axes.plot([point["step"] for point in points], values, ".-", ms=2, lw=1, label=name)
+    if axes.lines:
+        _legend(axes)
+    return figure
+
+
+def save_learning_curve(points: list[dict[str, Any]], path: StrPath) -> None:
+    with drawing(), replacing(path) as scratch:
+        validation(points).savefig(scratch, format="png", dpi=150)

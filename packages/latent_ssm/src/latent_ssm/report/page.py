@@ -1,0 +1,141 @@
+"""Write the report: one HTML file that needs nothing else."""
+
+import io
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import numpy as np
+from PIL import Image
+
+from latent_ssm import video
+from latent_ssm.control.analysis import analyse
+from latent_ssm.evaluation.results import Evaluation, Example, Simulation, figure, percent
+from latent_ssm.files import StrPath, replacing
+from latent_ssm.model import LatentSSM
+from latent_ssm.report import charts
+from latent_ssm.report.summary import error_table, simulation_table, summarise_run
+
+STRIP_FRAMES = 7
+LARGEST_SIDE = 256
+FRAME_RATES = (4.0, 12.0)  # an animation plays in real time only if the eye can follow it
+MOST_CHARTS = 8
+MOST_POINTS = 8000
+CLOSE_UP = 200
+
+
+def write_report(
+    model: LatentSSM, result: Evaluation, path: StrPath, title: str = "latent-ssm"
+) -> Path:
+    """Write `result`, which `evaluate` gave for `model`, as a self-contained page."""
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("latent_ssm.report", "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"figure": figure, "percent": percent, "chart": charts.embedded}
+    with charts.drawing():
+        page = environment.get_template("report.html.j2").render(
+            title=title,
+            result=result,
+            charts=charts,
+            most_charts=MOST_CHARTS,
+            errors=error_table(result),
+            simulation_scores=simulation_table(result),
+            examples=[_pictures(example) for example in result.examples],
+            simulations=_simulations(result.simulation) if result.simulation else [],
+            portraits=_portrait_axes(model),
+            dynamics=_dynamics(model),
+            summary=[line for line in summarise_run(model) if line[0] not in ("Data", "")],
+        )
+    with replacing(path) as scratch:
+        scratch.write_text(page, encoding="utf-8", errors="replace")
+    return Path(path)
+
+
+def _png(frame: np.ndarray) -> str:
+    buffer = io.BytesIO()
+    Image.fromarray(frame).save(buffer, "png")
+    return charts.data_uri(buffer.getvalue(), "png")
+
+
+def _pictures(example: Example) -> dict[str, Any]:
+    skip = -(-max(example.true.shape[1:3]) // LARGEST_SIDE)
+    true, predicted = (
+        video.to_rgb(f[:, ::skip, ::skip]) for f in (example.true, example.predicted)
+    )
+    shown = np.unique(np.linspace(0, len(true) - 1, STRIP_FRAMES).round().astype(int))
+    rate = float(np.clip((len(true) - 1) / example.seconds[-1], *FRAME_RATES))
+    with tempfile.TemporaryDirectory() as folder:
+        film = Path(folder) / "forecast.gif"
+        video.write_video(film, video.side_by_side(true, predicted), rate)
+        animation = charts.data_uri(film.read_bytes(), "gif")
+    return {
+        "stream": example.stream,
+        "caption": example.caption,
+        "animation": animation,
+        "seconds": example.seconds[shown].tolist(),
+        "rows": {"True": map(_png, true[shown]), "Predicted": map(_png, predicted[shown])},
+    }
+
+
+def _simulations(simulation: Simulation) -> list[dict[str, Any]]:
+    """For each channel its longest stretch and, if that is dense, a close-up of the end."""
+    trace, count = simulation.trace, len(simulation.trace.time)
+    parts = {"the longest stretch": slice(None, None, -(-count // MOST_POINTS))}
+    if count > 2 * CLOSE_UP:
+        parts[f"the last {CLOSE_UP} steps of it"] = slice(-CLOSE_UP, None)
+    return [
+        {"name": channel.name, "part": text, "figure": charts.simulation(trace, i, part)}
+        for i, channel in enumerate(simulation.channels[:MOST_CHARTS])
+        for text, part in parts.items()
+    ]
+
+
+def _portrait_axes(model: LatentSSM) -> list[tuple[int, int, str]]:
+    plan, pairs = model.architecture, []
+    if plan.coordinates > 1:
+        pairs.append((0, 1, "The first two coordinates. An angle that goes round makes a loop."))
+    if plan.encoder != "paper":
+        pairs.append((0, plan.coordinates, "The first coordinate and its rate of change."))
+    elif plan.coordinates > 3:
+        pairs.append((2, 3, "The next two coordinates."))
+    return pairs
+
+
+def _dynamics(model: LatentSSM) -> dict[str, Any]:
+    """The analysis of the field, or why there is none. No model goes without its report for it."""
+    if model.architecture.solver == "discrete":
+        return {"problem": "the discrete predictor has no continuous-time field"}
+    try:
+        analysis = analyse(model)
+    except (ValueError, LookupError, RuntimeError, ArithmeticError) as error:
+        return {"problem": f"{type(error).__name__}: {error}"}
+    rates = analysis.contraction_rates
+    return {
+        "problem": None,
+        "rates": rates,
+        "contracting": float(np.mean(rates > 0)),
+        "median_rate": float(np.median(rates)),
+        "equilibria": [
+            {"place": _place(model, point.state), "action": point.action, "modes": point.modes}
+            for point in analysis.equilibria
+        ],
+    }
+
+
+def _place(model: LatentSSM, state: np.ndarray) -> str:
+    """A state in the user's own terms where there are any."""
+    values: dict[str, Any] = {} if model.readout is None else model.read_labels(state)
+    if model.can_decode:
+        decoded = model.decode(state)
+        for stream in model.description.streams:
+            if stream.kind == "vector":
+                readings = decoded[stream.name] if model.description.named else decoded
+                values |= zip(stream.column_names, readings, strict=True)
+    values = values or {f"state {i}": value for i, value in enumerate(state)}
+    named = list(values.items())[:MOST_CHARTS]
+    return ", ".join(f"{name} = {figure(float(value))}" for name, value in named)
