@@ -4,6 +4,7 @@ from typing import Any
 
 import click
 
+from latent_ssm.cli.control import control_command
 from latent_ssm.cli.evaluating import demo_command, evaluate_command, predict_command
 from latent_ssm.cli.export import export_command
 from latent_ssm.cli.generating import generate_command
@@ -48,6 +49,7 @@ for command in (
     train_command,
     evaluate_command,
     predict_command,
+    control_command,
     export_command,
 ):
     main.add_command(command)

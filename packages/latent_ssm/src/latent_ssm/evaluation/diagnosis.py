@@ -158,13 +158,17 @@ def check_inputs(model: LatentSSM, sample: windows.Sample, latent: ErrorCurve) -
         findings = ["The inputs are constant in this data, so their effect cannot be checked."]
     elif learned:
         findings = [
-            f"The inputs' effect was learned: the error is {figure(ratio)} times as large with "
-            "another window's inputs."
+            (
+                f"The inputs' effect was learned: the error is {figure(ratio)} times as large with "
+                "another window's inputs."
+            )
         ]
     else:
         findings = [
-            "The inputs' effect was not learned, or is small: another window's inputs give about "
-            "the same error. Record with stronger, more varied inputs."
+            (
+                "The inputs' effect was not learned, or is small: another window's inputs give about "
+                "the same error. Record with stronger, more varied inputs."
+            )
         ]
     if feedback is not None and feedback > FEEDBACK_ABOVE:
         findings.append(

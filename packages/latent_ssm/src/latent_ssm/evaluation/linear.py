@@ -70,7 +70,7 @@ def _segments(series: list[Series]) -> Series:
 
 
 def fit_arx(series: list[Series], history: int) -> Arx | None:
-    """The model that simulates `series` best from `history` outputs; None if there is too little."""
+    """The model that simulates `series` best from `history` outputs, if there is enough."""
     series = [part for part in series if len(part.inputs) >= history]
     if not series:
         return None

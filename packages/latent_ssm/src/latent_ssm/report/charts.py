@@ -18,7 +18,7 @@ from latent_ssm.files import StrPath, replacing
 
 MODEL, TRUE, BASELINE, FAINT = "#1f6fb2", "#20262e", "#d9701a", "#8a94a0"
 SIZE, TALL = (4.4, 2.9), (4.4, 3.5)
-PATHS_SHOWN = 40
+PATHS_SHOWN = 20
 STYLE = {
     "text.parse_math": False,
     "svg.fonttype": "none",
@@ -164,6 +164,8 @@ def losses(points: list[dict[str, Any]]) -> Figure:
         values = [point["losses"].get(name, np.nan) for point in points]
         axes.plot([point["step"] for point in points], values, ".-", ms=2, lw=1, label=name)
     if axes.lines:
+        axes.set_yscale("symlog")
+        axes.yaxis.set_major_formatter("{x:g}")
         _legend(axes)
     return figure
 
