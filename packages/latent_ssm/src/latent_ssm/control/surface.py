@@ -10,6 +10,7 @@ import numpy as np
 
 THIN = 0.1  # a direction is dropped if this share of the neighbourhood's width covers it
 NEIGHBOURS = 200
+CLOSE_NEIGHBOURS = 60
 PROBES = 16
 ROWS_PER_TERM = 4
 
@@ -38,6 +39,9 @@ class Surface:
             if np.median([self._fit(probe, dimensions).thickness for probe in probes]) < THIN
         )
         self.dimensions = next(thin, size)
+        # Telling noise from width took a wide view. Following a bend takes a narrow one.
+        terms = (self.dimensions + 1) * (self.dimensions + 2) // 2
+        self.neighbours = min(self.neighbours, max(CLOSE_NEIGHBOURS, 2 * ROWS_PER_TERM * terms))
 
     def near(self, state: np.ndarray) -> Patch:
         return self._fit(state, self.dimensions)

@@ -1,0 +1,118 @@
+"""Hand-built linear models, whose answers are known in closed form."""
+
+import numpy as np
+import pytest
+import torch
+from scipy import signal
+
+from latent_ssm.architecture import Architecture, StreamEncoding
+from latent_ssm.config import Config
+from latent_ssm.data.description import Actions, Description, Stream
+from latent_ssm.model import LatentSSM
+from latent_ssm.runs import RunRecord
+
+DT = 0.1
+
+
+def build(a, b, *, discrete=False, hidden=0, stride=1, process=0.0, noise=0.0, feedback=None):
+    """A sensor model of s' = a s + b u, where s is positions, their speeds, then hidden states.
+
+    Its samples are short simulations, disturbed by `process` and read with `noise`.
+    """
+    a, b = np.array(a, float), np.array(b, float)
+    (size, inputs), seen = b.shape, (len(a) - hidden) // 2
+    actions = Actions(kind="discrete" if discrete else "continuous", size=inputs)
+    description = Description(streams=(Stream(kind="vector", shape=(seen,)),), actions=actions)
+    architecture = Architecture(
+        encoder="coordinates",
+        field="structured",
+        streams=(StreamEncoding(kind="sensors", coordinates=seen),),
+        coordinates=seen,
+        hidden_states=hidden,
+        knots=3,
+        stride=stride,
+        dt=DT / stride,
+        knot_dt=DT,
+        uneven=False,
+        width=4,
+        solver="rk4",
+        substeps=2,
+        decoder=False,
+    )
+    record = RunRecord(
+        config=Config(), description=description, architecture=architecture, trained_parts={}
+    )
+    model = LatentSSM(record, {}).requires_grad_(False).eval()
+    model.field.linear.copy_(torch.tensor(a))
+    model.field.forcing[:, 1 : 1 + inputs] = torch.tensor(b)
+    model.action_low.fill_(0 if discrete else -1)
+    model.action_high.fill_(1)
+
+    rng, (count, length) = np.random.default_rng(0), (64, 24)
+    if discrete:
+        pushes = np.eye(inputs)[rng.integers(inputs, size=(count, length))]
+    else:
+        pushes = rng.uniform(-1, 1, (count, length, inputs))
+    step, push = sampled(a, b)
+
+    def simulate(disturbance):
+        states = [rng.normal(0, 0.5, (count, size))]
+        for k in range(length):
+            kick = disturbance * rng.normal(size=(count, size))
+            states.append(states[-1] @ step.T + pushes[:, k] @ push.T + kick)
+        return np.stack(states, 1)
+
+    clean = simulate(0)  # the observer is the least-squares fit on exact data
+    speeds = np.diff(clean[:, :3, :seen], axis=1)[:, ::-1].reshape(count, -1) / DT
+    features = np.hstack([clean[:, 2, :seen], speeds, pushes[:, 1], pushes[:, 0]])
+    model.observer.linear.copy_(torch.tensor(np.linalg.lstsq(features, clean[:, 2])[0].T))
+    states = simulate(process)
+    kept = states[:, :8].reshape(-1, size)
+    samples = {
+        "states": kept,
+        "actions": pushes[:, :8].reshape(len(kept), inputs)
+        if feedback is None
+        else kept @ feedback,
+        "validation_codes": states[..., :seen] + noise * rng.normal(size=(count, length + 1, seen)),
+        "validation_actions": pushes,
+        "validation_dts": np.full((count, length), DT),
+    }
+    model.samples = {name: torch.tensor(values).float() for name, values in samples.items()}
+    return model
+
+
+def sampled(a, b, dt=DT):
+    return signal.cont2discrete((np.array(a), np.array(b), np.eye(len(a)), 0), dt)[:2]
+
+
+class Machine:
+    """A linear system and an exact model of it."""
+
+    def __init__(self, a, b, **options):
+        self.a, self.b = np.array(a, float), np.array(b, float)
+        self.model = build(a, b, **options)
+
+    def sampled(self, dt=DT):
+        return sampled(self.a, self.b, dt)
+
+    def run(self, controller, start, steps):
+        """The positions after each step, and the actions."""
+        state, positions, actions = np.array(start, float), [], []
+        seen, (step, push) = self.model.architecture.coordinates, self.sampled(controller.dt)
+        for _ in range(steps):
+            actions.append(action := controller.act(state[:seen]))
+            applied = np.eye(push.shape[1])[action] if isinstance(action, int) else action
+            state = step @ state + push @ applied
+            positions.append(state[:seen])
+        return np.array(positions), np.array(actions)
+
+
+@pytest.fixture(scope="session")
+def machine():
+    return Machine
+
+
+@pytest.fixture(scope="session")
+def spring():
+    """Natural frequency 2 rad/s and damping ratio 0.1. An input u holds it at x = u."""
+    return Machine([[0, 1], [-4, -0.4]], [[0], [4]])

@@ -1,0 +1,119 @@
+import numpy as np
+import pytest
+import torch
+
+from latent_ssm import Planner
+from latent_ssm.control.history import History, one_observation
+from latent_ssm.errors import ControlError, DataError
+
+
+def test_it_reaches_a_goal_and_repeats_itself_after_a_reset(spring):
+    planner = Planner(spring.model, goal=[0.5])
+    positions, actions = spring.run(planner, [-0.5, 0], 35)
+    assert positions[-5:] == pytest.approx(0.5, abs=0.01)
+    planner.reset()
+    assert np.array_equal(spring.run(planner, [-0.5, 0], 5)[1], actions[:5])
+
+
+def test_several_inputs_keep_their_own_limits(machine):
+    a = [[0, 0, 1, 0], [0, 0, 0, 1], [-4, 0, -1, 0], [0, -1, 0, -1]]
+    pair = machine(a, [[0, 0], [0, 0], [4, 0], [0, 4]])
+    low, high = [-0.7, -0.3], [0.7, 0.1]
+    positions, actions = pair.run(Planner(pair.model, [0.3, -0.4], low, high), [0] * 4, 40)
+    assert positions[-1] == pytest.approx([0.3, -0.4], abs=0.02)
+    assert ((actions.astype(float) >= low) & (actions.astype(float) <= high)).all()
+
+
+def test_discrete_actions(machine, spring):
+    switched = machine(spring.a, [[0, 0, 0], [-2, 0, 2]], discrete=True)
+    positions, actions = switched.run(Planner(switched.model, [0.25]), [0, 0], 30)
+    assert positions[-10:] == pytest.approx(0.25, abs=0.03)
+    assert actions.dtype.kind == "i"
+
+
+def test_a_fast_log_is_controlled_before_its_history_fills(machine, spring):
+    fast = machine(spring.a, spring.b, stride=4)
+    positions, _ = fast.run(Planner(fast.model, [0.3], iterations=1), [0, 0], 100)
+    assert positions[fast.model.history] > 0.02
+    assert positions[-1] == pytest.approx(0.3, abs=0.02)
+
+
+def test_a_reference_is_followed_without_lag(spring):
+    reference = 0.4 * np.sin(0.15 * np.arange(50))[:, None]
+    positions, _ = spring.run(Planner(spring.model, reference=reference), [0, 0], 35)
+    assert positions[15:] == pytest.approx(reference[16:36], abs=0.02)
+
+
+@pytest.mark.parametrize("broken", [torch.nan, -torch.inf])
+def test_a_cost_that_is_not_finite_never_wins(spring, broken):
+    def cost(states, actions):
+        return (-actions[..., 0]).where(actions[..., 0] < 0.25, broken)
+
+    _, actions = spring.run(Planner(spring.model, cost=cost, horizon=2), [0, 0], 5)
+    assert ((actions > 0.15) & (actions < 0.25)).all()
+
+
+def test_a_diverged_model_still_gives_an_action_within_the_limits(spring):
+    planner = Planner(spring.model, [0.0], 0.1, 0.2)
+    for reading in (1e38, -1e38, 0.0):
+        assert 0.1 <= planner.act([reading]).item() <= 0.2
+
+
+@pytest.mark.parametrize("stride", [1, 4])
+def test_the_running_state_is_that_of_encode(machine, spring, stride):
+    model, rng = machine(spring.a, spring.b, stride=stride).model, np.random.default_rng(0)
+    readings, actions = rng.normal(size=(2, 12, 1)).astype(np.float32)
+    dts = model.dt * rng.uniform(0.8, 1.2, 12)
+    history = History(model)
+    for reading, action, dt in zip(readings, actions, dts.tolist(), strict=True):
+        history.push(one_observation(model, reading), torch.tensor(action), dt)
+    expected = model.encode(readings[None], actions[None, 1:], dts.cumsum())[0]
+    assert history.state().numpy() == pytest.approx(expected, rel=1e-4)
+
+
+def test_the_time_and_the_applied_action_reach_the_state(spring):
+    seen = []
+
+    def cost(states, actions):
+        seen.append(states[0, 0].numpy().copy())  # the limits allow only zero
+        return states[..., 0]
+
+    planner = Planner(spring.model, None, 0, 0, cost=cost, horizon=1, iterations=1)
+    readings, applied, times = [[0.1], [0.2], [0.4]], [[0.0], [0.7], [-0.3]], [5.0, 5.08, 5.2]
+    for call in zip(readings, times, applied, strict=True):
+        planner.act(*call)
+    state = spring.model.encode([readings], [applied[1:]], times)
+    assert seen[-1] == pytest.approx(spring.model.rollout(state, [[[0.0]]])[0, 0], rel=1e-3)
+    with pytest.raises(ControlError, match="must increase"):
+        planner.act([0.0], time=5.2)
+
+
+@pytest.mark.parametrize(
+    ("settings", "error", "message"),
+    [
+        ({"goal": [0, 0]}, DataError, r"goal has shape \(2,\); expected \(1\)"),
+        ({"goal": [np.nan]}, DataError, "goal"),
+        ({}, ControlError, "exactly one"),
+        ({"goal": [0], "action_low": 1, "action_high": -1}, ControlError, "is above action_high"),
+        ({"goal": [0], "action_low": -np.inf}, ControlError, "finite number"),
+        ({"goal": [0], "action_high": [1, 2]}, ControlError, "each of the 1 inputs"),
+        ({"goal": [0], "horizon": 0}, ControlError, "horizon is 0"),
+        ({"cost": lambda states, actions: states}, ControlError, "cost returned shape"),
+    ],
+)
+def test_bad_settings(spring, settings, error, message):
+    with pytest.raises(error, match=message):
+        Planner(spring.model, **settings).act([0.0])
+
+
+@pytest.mark.parametrize(
+    ("b", "options", "message"),
+    [
+        ([[], []], {}, "has no inputs"),
+        ([[0], [1e-3]], {"process": 0.01}, "as good with the wrong inputs"),
+        ([[0], [4]], {"feedback": np.array([[-1.0], [-0.3]])}, "pure feedback"),
+    ],
+)
+def test_models_that_cannot_steer_are_refused(machine, spring, b, options, message):
+    with pytest.raises(ControlError, match=message):
+        Planner(machine(spring.a, b, **options).model, [0.0])

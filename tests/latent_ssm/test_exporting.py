@@ -1,0 +1,71 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+
+import latent_ssm
+from latent_ssm.cli.export import export_command
+
+onnxruntime = pytest.importorskip("onnxruntime")
+pytest.importorskip("onnxscript")
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "run_onnx.py"
+
+
+@pytest.fixture(scope="module")
+def exported(tmp_path_factory):
+    """A camera and a sensor in the user's own units, with discrete actions and a stride."""
+    folder, rng = tmp_path_factory.mktemp("export"), np.random.default_rng(0)
+    actions = rng.integers(3, size=(8, 40))
+    position = np.sin(np.cumsum(np.pad(0.1 * actions, ((0, 0), (1, 0))), 1))
+    blob = np.exp(-np.square(np.linspace(-2, 2, 12) - position[..., None]))
+    observations = {
+        "camera": (255 * blob[..., None, :].repeat(10, 2)).astype(np.uint8),
+        "gauge": (300 + 50 * position[..., None]).astype(np.float32),
+    }
+    data = latent_ssm.Trajectories.from_arrays(observations, actions, dt=0.05)
+    config = latent_ssm.Config(steps=30, decoder=False, stride=2, history=3, substeps=1)
+    model = latent_ssm.train(data, config, progress=False)
+    model.save(folder)
+    result = CliRunner().invoke(export_command, [str(folder)])
+    assert result.exit_code == 0, result.exception
+    return model, folder / "onnx", observations, actions
+
+
+@pytest.mark.parametrize("batch", [1, 7])
+def test_both_graphs_match_torch_at_any_batch_size(exported, batch):
+    model, folder, observations, actions = exported
+    n = json.loads((folder / "model.json").read_text())["history"]
+    past = {name: values[:batch, :n] for name, values in observations.items()}
+    dts = np.random.default_rng(0).uniform(0.04, 0.06, (batch, n)).astype(np.float32)
+    feed = {"observations_0": past["camera"], "observations_1": past["gauge"], "dts": dts[:, 1:]}
+    feed["actions"] = actions[:batch, : n - 1]
+    (state,) = onnxruntime.InferenceSession(folder / "encoder.onnx").run(None, feed)
+    assert state == pytest.approx(model.encode(past, feed["actions"], dts.cumsum(1)), abs=1e-4)
+    feed = {"state": state, "action": actions[:batch, n], "dt": dts[:, 0]}
+    (after,) = onnxruntime.InferenceSession(folder / "step.onnx").run(None, feed)
+    expected = model.rollout(state, actions[:batch, n, None], times=dts[:, :1])
+    assert after == pytest.approx(expected[:, 0], abs=1e-4)
+
+
+def test_the_example_forecasts_without_torch(exported, tmp_path):
+    model, folder, observations, actions = exported
+    n, episode, output = model.history, tmp_path / "episode.npz", tmp_path / "states.npy"
+    streams = {f"observations_{i}": x[0, :12] for i, x in enumerate(observations.values())}
+    np.savez(episode, **streams, actions=actions[0, :11])
+    command = [sys.executable, "-X", "importtime", EXAMPLE, folder, episode, output]
+    imports = subprocess.run(command, check=True, capture_output=True, text=True).stderr
+    assert " torch\n" not in imports
+    assert " onnxruntime\n" in imports
+    state = model.encode({k: x[:1, :n] for k, x in observations.items()}, actions[:1, : n - 1])
+    expected = model.rollout(state, actions[:1, n - 1 : 11])[0]
+    assert np.load(output) == pytest.approx(expected, abs=1e-4)
+
+
+def test_the_files_name_no_folder_of_this_machine(exported):
+    package = str(Path(latent_ssm.__file__).parent).encode()
+    assert not any(package in file.read_bytes() for file in exported[1].iterdir())
