@@ -53,6 +53,7 @@ def train_command(
         saved = runs.parse_record(runs.read_tensors(checkpoint)[1].get("record", ""), checkpoint)
     elif resume and (output / runs.CONFIG).is_file():
         saved = runs.read_record(output)
+    config: Config | None
     if toml is not None:
         config = Config.from_toml(toml, **settings)
     elif saved is not None:  # what is not given again stays as it was

@@ -117,7 +117,7 @@ def check_state(
             "state does. Train for longer, or raise hidden_states."
         )
     large = (
-        f"{len(spare)} of the {plan.coordinates} coordinates follow from the others, so "
+        f"{len(spare)} of the {plan.coordinates} coordinates can be told from the rest, so "
         f"coordinates = {plan.coordinates - len(spare)} may do as well. An angle that goes all the "
         "way round rightly takes two, and is not counted."
     )
@@ -155,26 +155,23 @@ def check_inputs(model: LatentSSM, sample: windows.Sample, latent: ErrorCurve) -
     feedback = explained(_curved(_thinned(visible)), _standardised(varied))
     learned = bool(varied.size) and ratio > SHUFFLED_ABOVE
     if not varied.size:
-        findings = ["The inputs are constant in this data, so their effect cannot be checked."]
+        effect = "The inputs are constant in this data, so their effect cannot be checked."
     elif learned:
-        findings = [
-            (
-                f"The inputs' effect was learned: the error is {figure(ratio)} times as large with "
-                "another window's inputs."
-            )
-        ]
+        effect = (
+            f"The inputs' effect was learned: the error is {figure(ratio)} times as large with "
+            "another window's inputs."
+        )
     else:
-        findings = [
-            (
-                "The inputs' effect was not learned, or is small: another window's inputs give about "
-                "the same error. Record with stronger, more varied inputs."
-            )
-        ]
+        effect = (
+            "The inputs' effect was not learned, or is small: another window's inputs give about "
+            "the same error. Record with stronger, more varied inputs."
+        )
+    findings = [effect]
     if feedback is not None and feedback > FEEDBACK_ABOVE:
         findings.append(
             f"{percent(feedback)} of the inputs' variance follows from the state, as under "
-            "feedback. Their effect is then hard to tell from the machine's own motion: add "
-            "random excitation before using the model with another controller."
+            "feedback or when they change slowly. Their effect is then hard to tell from the "
+            "machine's own motion: add random excitation before using the model for control."
         )
     elif feedback is not None:
         findings.append(

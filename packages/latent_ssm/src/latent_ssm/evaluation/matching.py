@@ -96,7 +96,7 @@ def read_for(model: LatentSSM, files: Sequence[StrPath], **options: Any) -> Impo
     paths = [path for file in files for path in sources.expand(Path(file))]
     raw = not all(map(hdf5.is_dataset, paths))
     chosen = (_own_options(model, paths, typed) if raw else {}) | typed
-    notes = []
+    notes: list[str] = []
     while True:
         try:
             data, read_notes = read_with_notes(files, **chosen)

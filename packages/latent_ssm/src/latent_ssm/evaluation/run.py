@@ -61,6 +61,8 @@ def _evaluate(model: LatentSSM, data: Trajectories) -> Evaluation:
     found += curves.sensor_curves(model, held, sample.rows, forecast)
     frames, examples = curves.frame_curves(model, held, sample.rows, path)
     found += frames
+    if frames and any(plan.masks_background for plan in model.architecture.streams):
+        notes.append("The state leaves out the background, which adds to the pixel error.")
     unexplained = None
     if model.learned_streams:
         album = lookup.make_album(model, held, sample)

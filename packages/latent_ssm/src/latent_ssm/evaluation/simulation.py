@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from latent_ssm.data.trajectories import Trajectories
@@ -38,8 +39,7 @@ class _Log:
             np.hstack([windows.read_stream(data, s, rows[None])[0] for s in streams]).astype(float)
             for rows in self.rows
         ]
-        steps = [windows.read_steps(data, rows[None]) for rows in self.rows]
-        self.actions, self.dts = ([step[i][0] for step in steps] for i in (0, 1))
+        self.actions = [windows.read_steps(data, rows[None])[0][0] for rows in self.rows]
 
     def series(self, model: LatentSSM, scaling: Columns) -> list[Series]:
         return [
@@ -59,18 +59,9 @@ def simulate(
     if not indices:
         return None
     log = _Log(model, data)
-    first = windows.encode(model, data, np.stack([rows[:knots] for rows in log.rows]))
-    states = windows.roll(
-        model,
-        first.states[:, 0],
-        pad_sequence([actions[knots - 1 :] for actions in log.actions], True),
-        pad_sequence([dts[knots - 1 :] for dts in log.dts], True, float(log.dts[0][0])),
-    )
+    states = _run_model(model, data, log)
     measured = [values[knots:] for values in log.measured]
-    simulated = [
-        np.hstack([windows.decode(model, path[: len(values)], index) for index in indices])
-        for path, values in zip(states, measured, strict=True)
-    ]
+    simulated = [np.hstack([windows.decode(model, path, i) for i in indices]) for path in states]
     linear, baseline = _baseline(model, log, trained)
 
     true, ours = np.vstack(measured), np.vstack(simulated)
@@ -90,6 +81,26 @@ def simulate(
         None if linear is None else linear[shown],
     )
     return Simulation(channels, len(measured), len(true), diverged, baseline, trace)
+
+
+def _run_model(model: LatentSSM, data: Trajectories, log: _Log) -> list[Tensor]:
+    """The states [T, D] at each stretch's knots after the first history.
+
+    Every recorded input is followed, as by `predict`, unless that would take too many steps.
+    """
+    knots = model.architecture.knots
+    first = windows.encode(model, data, np.stack([rows[:knots] for rows in log.rows]))
+    scored = followed = [rows[knots - 1 :] for rows in log.rows]
+    if model.architecture.solver != "discrete" and max(map(np.ptp, scored)) <= MOST_STEPS:
+        followed = [np.arange(rows[0], rows[-1] + 1) for rows in scored]
+    steps = [windows.read_steps(data, rows[None]) for rows in followed]
+    actions = pad_sequence([actions[0] for actions, _ in steps], True)
+    dts = pad_sequence([dts[0] for _, dts in steps], True, float(steps[0][1][0, 0]))
+    paths = windows.roll(model, first.states[:, 0], actions, dts)
+    return [
+        path[np.searchsorted(rows, wanted[1:]) - 1]
+        for path, rows, wanted in zip(paths, followed, scored, strict=True)
+    ]
 
 
 def score(true: np.ndarray, guess: np.ndarray, period: float | None) -> tuple[float, float | None]:

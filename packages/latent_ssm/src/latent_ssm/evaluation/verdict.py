@@ -10,6 +10,7 @@ from latent_ssm.evaluation.results import ErrorCurve, Simulation, Verdict, figur
 GOOD_BELOW = 0.5  # of the baseline's error
 USEFUL_BELOW = 0.8
 WORSE_ABOVE = 1.05  # of holding still; the margin is for a channel of pure noise
+LINEAR_WORKS = 30.0  # percent fit
 MOST_NAMED = 4
 SUBJECTS = {
     "label": "the labels",
@@ -80,15 +81,11 @@ def judge(
             "while they miss the machine. Train with the decoder, or evaluate on more data."
         )
     if simulation is not None:
-        if simulation.diverged:
-            doubts.append(
-                "The free simulation diverges. Only an unstable machine should do that open loop."
-            )
-        else:
-            reasons += _simulation_reasons(simulation)
+        sentence, doubtful = _on_simulation(simulation)
+        (doubts if doubtful else reasons).append(sentence)
     if min(ratios.values()) > USEFUL_BELOW:
-        advice = "Train for longer, or record more data with stronger and more varied inputs."
-        headline = "The model does not forecast clearly better than holding still."
+        advice = "Train for longer, or record more data, with more varied motion and inputs."
+        headline = "The model does not clearly beat holding still or giving the mean."
         return verdict("failed", headline, *reasons, *doubts, advice)
     if doubts or max(ratios.values()) > GOOD_BELOW:
         headline = "The model beats holding still, but only in part."
@@ -96,14 +93,25 @@ def judge(
     return verdict("good", "The model forecasts far better than holding still.", *reasons)
 
 
-def _simulation_reasons(simulation: Simulation) -> list[str]:
-    moving = [channel for channel in simulation.channels if channel.fit_percent is not None]
-    if not moving:
-        return []
-    fit = float(np.mean([channel.fit_percent or 0 for channel in moving]))
+def _on_simulation(simulation: Simulation) -> tuple[str, bool]:
+    """A sentence, and whether it casts doubt on the model.
+
+    No model can simulate a chaotic machine for long, so a poor fit counts against this one only
+    where a linear model shows that better can be done.
+    """
+    if simulation.diverged:
+        return "The free simulation diverges, as only that of an unstable machine should.", True
+    fit, linear = (
+        float(np.mean(known)) if (known := [f for f in fits if f is not None]) else None
+        for fits in zip(
+            *((c.fit_percent, c.linear_fit_percent) for c in simulation.channels), strict=True
+        )
+    )
+    if fit is None:
+        return "The sensors are constant, so the free simulation shows nothing.", False
     text = f"In free simulation the sensors' mean fit is {figure(fit, '%')}"
-    if moving[0].linear_fit_percent is not None:
-        linear = float(np.mean([channel.linear_fit_percent or 0 for channel in moving]))
+    if linear is not None:
         text += f", and a linear model's is {figure(linear, '%')}"
-        text += ", so the linear model serves as well" * (linear >= fit > 0)
-    return [text + ("." if fit > 0 else ": trust this model for short forecasts only.")]
+    if fit <= 0:
+        return f"{text}: trust this model for short forecasts only.", (linear or 0) > LINEAR_WORKS
+    return text + (": the linear model serves as well." if (linear or 0) >= fit else "."), False
