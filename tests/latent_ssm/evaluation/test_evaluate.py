@@ -200,3 +200,15 @@ def test_a_forecast_never_crosses_a_gap(sensor_model, spring):
     assert latent_ssm.forecast(sensor_model, data).times[-1] == times[39]
     with pytest.raises(DataError, match="gap in time before observation 40"):
         latent_ssm.forecast(sensor_model, data, start=41)
+
+
+def test_uneven_stamps_and_a_stride_simulate_as_predict_does(spring, quick):
+    def uneven(seed):
+        arrays = spring(seed, episodes=1, steps=400, dt=0.03) | {"dt": None}
+        times = np.random.default_rng(seed).uniform(0.02, 0.04, (1, 401)).cumsum(1)
+        return Trajectories.from_arrays(**arrays, times=times)
+
+    model = latent_ssm.train(uneven(0), quick(6, stride=3), progress=False)
+    trace = evaluate(model, uneven(1)).simulation.trace
+    table = latent_ssm.forecast(model, uneven(1)).table().set_index("time")
+    assert trace.simulated[:20, 0] == pytest.approx(table["y0"][trace.time[:20]].array, abs=1e-3)
