@@ -36,16 +36,17 @@ class Bench:
     def run(self, task: str) -> None:
         """Store the task's figures, unless they are there for as many episodes."""
         arguments, path = self.arguments, self.folder / f"{task}.json"
-        count = arguments.peer_episodes if task.startswith("lewm") else arguments.episodes
+        count = arguments.peer_swings if task == "lewm_swing_up" else arguments.episodes
         if not arguments.again and self.results().get(task, {}).get("episodes") == count:
             return
         began, first = time.perf_counter(), FIRST_SEEDS[arguments.group]
         seeds = range(first, first + count)
         if task in OURS:
             figures = getattr(tasks, task)(self.model, seeds)
-        elif task.startswith("lewm"):
-            play = getattr(tasks, task.removeprefix("lewm_"))
-            figures = play(self.lewm, seeds, horizon=arguments.peer_horizon)
+        elif task == "lewm_reach":
+            figures = tasks.reach(self.lewm, seeds, horizon=arguments.peer_horizon)
+        elif task == "lewm_swing_up":
+            figures = tasks.swing_up(self.lewm, seeds)
         else:
             figures = self.agent(seeds, latent=task == "latent_agent")
         with replacing(path) as scratch:
@@ -120,9 +121,12 @@ def rows(results: dict[str, Figures]) -> Iterator[tuple[str, str, str, bool | No
         yield f"{name}: a step's 99th percentile", f"{milliseconds} ms", found, p99 < milliseconds
         if peer := results.get(f"lewm_{task}"):
             shared = min(ours["episodes"], peer["episodes"])
-            mine, theirs = (np.mean(x["final_errors"][:shared]) for x in (ours, peer))
-            found = f"{mine:.2g}° against {theirs:.3g}° in {shared}; LeWM passed {share(peer)[0]}"
-            yield f"{name}: mean final error beside LeWM", "A fifth", found, 5 * mine <= theirs
+            for average in (np.mean, np.median):
+                mine, theirs = (average(x["final_errors"][:shared]) for x in (ours, peer))
+                found = f"{mine:.2g}° against {theirs:.3g}°, in {shared} episodes"
+                title = f"{name}: {average.__name__} final error beside LeWM"
+                yield title, "A fifth", found, 5 * mine <= theirs
+            yield f"{name}: LeWM", "", f"{share(peer)[0]} within {limit}°", None
     for name in ("hanging", "upright") if "poles" in results else ():
         poles = results["poles"][name]
         found = f"{', '.join(poles['poles'])}; off by {poles['percent']:.2g}%"
@@ -156,9 +160,9 @@ def main() -> None:
     add("--run", type=Path, required=True, help="a run trained on the default pendulum's frames")
     add("--tasks", nargs="*", choices=TASKS, default=TASKS, help="none: only print the table")
     add("--episodes", type=int, default=100)
-    add("--peer-episodes", type=int, default=10, help="for LeWM, which plans far more slowly")
+    add("--peer-swings", type=int, default=5, help="LeWM's swing-ups, at a minute each")
     add("--peer-seconds", type=float, help="LeWM's training time (default: the run's)")
-    add("--peer-horizon", type=int, help="for LeWM (default: the planner chooses, as for ours)")
+    add("--peer-horizon", type=int, default=2, help="LeWM's for reaching: the best of 2, 4 and 8")
     add("--agent-minutes", type=float, default=10)
     add("--group", choices=list(FIRST_SEEDS), default="published", help="the seeds to use")
     add("--threads", type=int, default=1)

@@ -58,8 +58,9 @@ def equilibrium(model: LatentSSM, goal: Any) -> LinearModel:
     if not left < STILL * motion:
         raise ControlError(
             f"The goal is no equilibrium: under the best constant input within the range seen, "
-            f"{action.double().numpy().round(4).tolist()}, the model leaves it at {left / motion:.0%} of "
-            "the data's usual speed. Give an observation of the machine at rest, or use Planner."
+            f"{action.double().numpy().round(4).tolist()}, the model leaves it at "
+            f"{left / motion:.0%} of the data's usual speed. Give an observation of the machine at "
+            "rest where the inputs can hold it, or use Planner."
         )
     if not patch.surrounded:
         raise ControlError("The goal lies far from the training data. Record the machine near it.")

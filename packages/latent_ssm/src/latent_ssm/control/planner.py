@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -98,14 +99,13 @@ class Planner(Controller):
         shifted = torch.arange(self._far) + min(done - self._steps_done, self._far)
         start, self._steps_done = self._plan[shifted.clamp(max=len(self._plan) - 1)], done
 
-        def improved(plan: Tensor) -> Tensor:
-            return self._search.improve(plan, lambda p: self._score(state, p), self._iterations)
-
-        self._plan = improved(start[: self._near])
+        score = partial(self._score, state)
+        self._plan = self._search.improve(start[: self._near], score, self._iterations)
         if self._near < self._far:
             ending = self._distances(self._states(state, self._plan[None]))[0, self._near // 2 :]
             if not ending.mean() < REACHED:
-                self._plan = improved(start)
+                # A way to a far target need not be fine, so it gets one round less.
+                self._plan = self._search.improve(start, score, max(1, self._iterations - 1))
         return self._plan[0]
 
     def _states(self, state: Tensor, plans: Tensor) -> Tensor:
