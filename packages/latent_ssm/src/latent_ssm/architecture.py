@@ -16,6 +16,7 @@ class StreamEncoding(Settings):
     coordinates: Size
     features: Size = 0  # numbers that the learned head takes
     masks_background: bool = False
+    pixel_noise: float = 0.0  # left in the frames after any mask, on a scale of 0 to 1
 
 
 class Architecture(Settings):

@@ -63,34 +63,33 @@ PRESETS: dict[str, dict[str, Any]] = {
         "minutes": 2.0,
         "encoder": "coordinates",
         "field": "structured",
-        "optimiser": "soap",
         "losses": {"forecast": 1.0, "consistency": 0.3, "whitening": 3.0, "retention": 3.0},
         "stages": [
             _stage("warm start", "encoder", 0.02, 0, batch_size=256, learning_rate=3e-3,
                    epochs=20, losses={"imitation": 1.0}),
             _stage("short forecasts", "encoder dynamics", 0.45, 2, batch_size=256,
-                   learning_rate=3e-3, substeps=1, epochs=300),
-            _stage("longer forecasts", "encoder dynamics", 0.35, 6, batch_size=128,
-                   learning_rate=1.5e-3, substeps=1, epochs=300),
-            _stage("polish", "dynamics", 0.18, 12, batch_size=128, learning_rate=4e-4, epochs=300),
-            _stage("decoder", "decoder", 0.2, 0, batch_size=64, learning_rate=3e-3, epochs=300,
+                   learning_rate=6e-3, substeps=1, epochs=600),
+            _stage("longer forecasts", "encoder dynamics", 0.38, 6, batch_size=128,
+                   learning_rate=3e-3, substeps=1, epochs=600),
+            _stage("polish", "dynamics", 0.15, 12, batch_size=128, learning_rate=4e-4, epochs=600),
+            _stage("decoder", "decoder", 0.2, 0, batch_size=64, learning_rate=6e-3, epochs=600,
                    losses={"mse": 1.0, "cosine": 1.0}),
         ],
     },
     "paper": {
-        "minutes": 15.0,
+        "minutes": 25.0,
+        "steps": 14_000,
         "encoder": "paper",
         "field": "paper",
-        "optimiser": "adam",
         "coordinates": 6,
         "history": 4,
         "stride": 1,
         "substeps": 1,
         "width": 128,
         "losses": {"variance": 1.0, "invariance": 1.0, "lipschitz": 1.0,
-                   "covariance": 0.1, "contractive": 0.1},
+                   "covariance": 0.01, "contractive": 0.01},
         "stages": [
-            _stage("latent space", "encoder dynamics", 0.75, 4, batch_size=32, learning_rate=2e-3),
+            _stage("latent space", "encoder dynamics", 0.75, 4, batch_size=32, learning_rate=3e-3),
             _stage("decoder", "decoder", 0.25, 0, batch_size=32, learning_rate=3e-3,
                    losses={"mse": 1.0, "cosine": 1.0}),
         ],
@@ -135,8 +134,9 @@ class Config(Settings):
             raise ConfigError(f"Unknown config key {key!r}. {hint}")
         preset = PRESETS.get(str(settings.get("preset", "default")), {})
         merged = preset | {key: value for key, value in settings.items() if value is not None}
-        if settings.get("steps") is not None and settings.get("minutes") is None:
-            merged["minutes"] = None
+        budget = {key: settings.get(key) for key in ("minutes", "steps")}
+        if any(limit is not None for limit in budget.values()):
+            merged |= budget  # either limit replaces both of the preset's
         if isinstance(settings.get("losses"), dict):
             merged["losses"] = preset.get("losses", {}) | settings["losses"]
         try:
@@ -152,6 +152,9 @@ class Config(Settings):
             raise ValueError("the paper's encoder gives no velocities: set field = 'paper' too")
         if not any("dynamics" in stage.trains for stage in self.stages):
             raise ValueError("no stage trains the dynamics")
+        decoding = ["decoder" in stage.trains for stage in self.stages]
+        if decoding != sorted(decoding):
+            raise ValueError("the decoder's stages come last, once the encoder is final")
         if not (self.losses.get("forecast") or self.losses.get("invariance")):
             raise ValueError("nothing would teach prediction: give forecast or invariance a weight")
         return self

@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from latent_ssm.errors import LatentSSMError, import_extra
 from latent_ssm.files import StrPath
@@ -41,21 +40,10 @@ class _Graph(nn.Module):
         return given[0]
 
 
-class _Gathering(TorchFunctionMode):
-    """Tracing `take_along_dim` fixes the batch size. `gather` does the same job and does not."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is not Tensor.take_along_dim:
-            return func(*args, **(kwargs or {}))
-        values, indices, axis = args
-        return values.gather(axis, indices.expand(-1, -1, values.shape[2]))
-
-
 class _Encoder(_Graph):
     def forward(self, *given: Tensor) -> Tensor:
         count, dts = len(self.model.description.streams), given[-1]
-        with _Gathering():
-            return self.model.infer(given[:count], self.vectors(given[count:-1], dts), dts)
+        return self.model.infer(given[:count], self.vectors(given[count:-1], dts), dts)
 
 
 class _Step(_Graph):

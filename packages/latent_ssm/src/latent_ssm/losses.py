@@ -3,13 +3,18 @@
 States and coordinates are [B, T, D]: batch, time and dimension.
 """
 
+import math
+
 import torch
 from torch import Tensor
 
 
-def variance(states: Tensor, epsilon: float = 1e-4) -> Tensor:
-    """Equations 8 and 9: the mean reciprocal of each dimension's spread over the batch."""
-    return (1 / ((states.var(0) + epsilon).sqrt() + epsilon)).mean()
+def variance(states: Tensor, enough: float = math.inf, epsilon: float = 1e-4) -> Tensor:
+    """Equations 8 and 9: the mean reciprocal of each dimension's spread over the batch.
+
+    Spread beyond `enough` earns nothing. Without that bound a sigmoid is driven to 0 and 1.
+    """
+    return (1 / ((states.var(0) + epsilon).sqrt().clamp(max=enough) + epsilon)).mean()
 
 
 def invariance(predicted: Tensor, encoded: Tensor) -> Tensor:
@@ -31,7 +36,7 @@ def contractive(states: Tensor, observations: list[Tensor]) -> Tensor:
     """
     signs = torch.randint_like(states, 2) * 2 - 1
     gradients = torch.autograd.grad((states * signs).sum(), observations, create_graph=True)
-    return torch.stack([g.square().flatten(1).sum(1) for g in gradients]).sum(0) / states.shape[1]
+    return torch.stack([g.square().flatten(1).sum(1) for g in gradients]).sum(0)
 
 
 def lipschitz(stepped: Tensor, states: Tensor, constant: float) -> Tensor:

@@ -201,6 +201,8 @@ class LatentSSM(Network):
 
     def save(self, path: StrPath) -> None:
         """Write a run folder. If that fails, what was there stays whole."""
+        if (Path(path) / runs.CONFIG).exists():
+            runs.read_record(path)  # refuses to replace a file that is not a run's
         tensors = runs.with_prefix("samples", self.samples) | self.state_dict()
         files = {
             runs.CONFIG: self.record.model_dump_json(indent=1).encode(),

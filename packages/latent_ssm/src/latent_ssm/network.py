@@ -1,5 +1,6 @@
 """The model as pure tensor functions. `LatentSSM` adds checks and NumPy around it."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -22,6 +23,7 @@ class Network(nn.Module):
 
     action_low: Tensor
     action_high: Tensor
+    bounds: Tensor  # [2, D]: far outside anything seen, where a runaway forecast is held
 
     def __init__(
         self,
@@ -45,13 +47,18 @@ class Network(nn.Module):
                 plan.coordinates, plan.hidden_states, inputs, plan.knots, plan.width, plan.uneven
             )
         self.field: StructuredField | PaperField = (
-            PaperField(plan.state_size, inputs, plan.width)
+            PaperField(
+                plan.state_size, inputs, plan.width, self.encoder.centre, self.encoder.spread
+            )
             if plan.field == "paper"
             else StructuredField(plan.coordinates, plan.hidden_states, inputs, plan.width)
         )
         self.actions = Standardise(inputs)
         self.register_buffer("action_low", torch.zeros(inputs))
         self.register_buffer("action_high", torch.zeros(inputs))
+        self.register_buffer(
+            "bounds", torch.tensor([[-math.inf], [math.inf]]).repeat(1, plan.state_size)
+        )
         self.decoders = nn.ModuleDict(
             {str(i): self._decoder(i) for i in self.learned_streams if plan.decoder}
         )
@@ -122,11 +129,10 @@ class Network(nn.Module):
         """`step`, for an action that `drive` has encoded already."""
         field, plan = self.field.bind(drive), self.architecture
         if plan.solver == "discrete":
-            return field(state.T).T
-        scaled = dt / self.field.time_unit
-        return integrate(
-            field, state.T.contiguous(), scaled, solver or plan.solver, substeps or plan.substeps
-        ).T
+            return field(state.T).T + self.encoder.centre
+        method = (solver or plan.solver, substeps or plan.substeps)
+        moved = integrate(field, state.T.contiguous(), dt / self.field.time_unit, *method).T
+        return moved if self.field.training else moved.clamp(self.bounds[0], self.bounds[1])
 
     def step(
         self, state: Tensor, action: Tensor, dt: Tensor, substeps: int | None = None

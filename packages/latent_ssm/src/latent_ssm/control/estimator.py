@@ -203,7 +203,7 @@ class StateEstimator:
         points = torch.cat([means, means + axes, means - axes], 1).float()  # [H, 1 + 2 D, D]
         width = float(torch.special.ndtri(torch.tensor((1 + level) / 2, dtype=torch.float64)))
         # The readout's own error in each label, which no filter can remove.
-        residuals = getattr(model.readout, "residual", ())
+        residuals = () if model.readout is None else model.readout.residual
         misreading = {
             x.name: float(r) for x, r in zip(model.description.labels, residuals, strict=False)
         }

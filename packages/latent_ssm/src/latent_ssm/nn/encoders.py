@@ -15,7 +15,8 @@ from latent_ssm.nn.images import ForegroundMask, Frames, Moments
 from latent_ssm.nn.layers import Columns, Corrected, Gated, mlp
 
 ENCODER_PIXELS = 64 * 64
-PAPER_CHANNELS = (8, 16, 32)
+PAPER_CHANNELS = (16, 32, 32)
+PAPER_STRIDES = (4, 2, 2)
 
 
 def columns_of(stream: Stream) -> Columns:
@@ -25,16 +26,26 @@ def columns_of(stream: Stream) -> Columns:
 class ImageFeatures(nn.Module):
     """Images [N, H, W(, C)] to a few whitened moments [N, K]."""
 
-    def __init__(self, stream: Stream, size: int, masks_background: bool) -> None:
+    background: Tensor
+
+    def __init__(self, stream: Stream, size: int, masks_background: bool, noise: float) -> None:
         super().__init__()
+        self.noise = noise
         self.frames = Frames(stream, ENCODER_PIXELS)
         channels, height, width = self.frames.shape
         self.mask = ForegroundMask(channels).requires_grad_(False) if masks_background else None
+        self.register_buffer("background", torch.zeros(self.frames.shape))
         self.moments = Moments((1 if masks_background else channels, height, width), size)
 
     def foreground(self, images: Tensor) -> Tensor:
         frames: Tensor = self.frames(images)
-        return frames if self.mask is None else self.mask(frames).clamp(0, 1)
+        if self.mask is not None:
+            return self.mask(frames).clamp(0, 1)
+        if not self.noise:
+            return frames
+        # Moments sum over the whole frame, so they would gather the noise of all the background.
+        change = frames - self.background
+        return change - change.clamp(-self.noise, self.noise)
 
     def forward(self, images: Tensor) -> Tensor:
         return self.moments(self.foreground(images))
@@ -51,7 +62,9 @@ class StreamEncoder(nn.Module):
         elif plan.kind == "custom":
             self.prepare = Frames(stream, MAX_IMAGE_SIDE**2)
         else:
-            self.prepare = ImageFeatures(stream, plan.features, plan.masks_background)
+            self.prepare = ImageFeatures(
+                stream, plan.features, plan.masks_background, plan.pixel_noise
+            )
         self.custom = custom
         self.head = None
         if plan.kind != "sensors":
@@ -67,6 +80,7 @@ class CoordinateEncoder(nn.Module):
     """Each observation is encoded once, on its own."""
 
     span = 1  # observations behind one set of coordinates
+    centre, spread = 0.0, 1.0  # of a coordinate, once trained
 
     def __init__(self, streams: Sequence[StreamEncoder]) -> None:
         super().__init__()
@@ -83,12 +97,14 @@ class CoordinateEncoder(nn.Module):
 
 
 def paper_grid(shape: tuple[int, int, int]) -> tuple[int, int, int]:
-    """The shape of a frame after the paper's three convolutions, each of stride 2."""
-    return PAPER_CHANNELS[-1], -(-shape[1] // 8), -(-shape[2] // 8)
+    """The shape of a frame after the paper's three convolutions."""
+    return PAPER_CHANNELS[-1], -(-shape[1] // 16), -(-shape[2] // 16)
 
 
 class PaperEncoder(nn.Module):
     """Equation 1: a CNN on a stack of frames, then a linear layer and a sigmoid."""
+
+    centre, spread = 0.5, 0.15  # this much leaves the sigmoid unsaturated
 
     def __init__(self, streams: Sequence[Stream], span: int, size: int) -> None:
         super().__init__()
@@ -105,15 +121,20 @@ class PaperEncoder(nn.Module):
                 self.trunks.append(mlp(span * preparer.size, 128, 128))
                 features += 128
             elif isinstance(preparer, Frames):
-                self.trunks.append(self._convolutions(span * preparer.shape[0]))
+                self.trunks.append(
+                    self._convolutions(span * preparer.shape[0], *preparer.shape[1:])
+                )
                 features += torch.Size(paper_grid(preparer.shape)).numel()
         self.head = nn.Linear(features, size)
 
     @staticmethod
-    def _convolutions(channels: int) -> nn.Module:
+    def _convolutions(channels: int, height: int, width: int) -> nn.Module:
         blocks = nn.Sequential()
-        for after in PAPER_CHANNELS:
-            convolution = nn.Conv2d(channels, after, 3, stride=2, padding=1)
+        if height % 4 or width % 4:
+            blocks.append(nn.ZeroPad2d((0, -width % 4, 0, -height % 4)))
+        for after, stride in zip(PAPER_CHANNELS, PAPER_STRIDES, strict=True):
+            kernel = max(3, stride)
+            convolution = nn.Conv2d(channels, after, kernel, stride, padding=kernel % 2)
             blocks.extend([convolution, nn.ELU(), nn.BatchNorm2d(after), nn.Dropout2d(DROPOUT)])
             channels = after
         return blocks
@@ -123,9 +144,8 @@ class PaperEncoder(nn.Module):
         count = prepared[0].shape[1] - self.span + 1
         features = []
         for trunk, values in zip(self.trunks, prepared, strict=True):
-            shifted = [values[:, k : k + count].flatten(0, 1) for k in range(self.span)]
-            stack = torch.cat([part.movedim(1, -1) for part in shifted], -1).movedim(-1, 1)
-            features.append(trunk(stack).flatten(1))  # channels last: convolutions run faster
+            stack = values.unfold(1, self.span, 1).movedim(2, -2).flatten(-2).flatten(0, 1)
+            features.append(trunk(stack.movedim(-1, 1)).flatten(1))  # channels last runs faster
         return self.head(torch.cat(features, -1)).sigmoid().unflatten(0, (-1, count))
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from latent_ssm.nn.layers import Gated, mlp
 from latent_ssm.nn.solvers import Field
 
-DROPOUT = 0.01
+DROPOUT = 0.001  # the paper gives no rate, and more is noise in the targets
 
 
 class StructuredField(nn.Module):
@@ -73,8 +73,9 @@ class PaperField(nn.Module):
 
     time_unit: Tensor
 
-    def __init__(self, size: int, inputs: int, width: int) -> None:
+    def __init__(self, size: int, inputs: int, width: int, centre: float, spread: float) -> None:
         super().__init__()
+        self.centre, self.spread = centre, spread
         blocks = [
             layer
             for before in (max(inputs, 1), width, width)
@@ -97,4 +98,8 @@ class PaperField(nn.Module):
         return actions if self.action_encoder is None else self.action_encoder(actions)
 
     def bind(self, drive: Tensor) -> Field:
-        return lambda state: self.network(torch.cat([state.T, drive], -1)).T
+        def field(state: Tensor) -> Tensor:
+            standardised = (state.T - self.centre) / self.spread
+            return self.spread * self.network(torch.cat([standardised, drive], -1)).T
+
+        return field

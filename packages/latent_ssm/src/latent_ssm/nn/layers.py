@@ -96,6 +96,7 @@ class Columns(nn.Module):
     order: Tensor
     radians: Tensor
     centre: Tensor
+    limits: Tensor  # [2, plain]: where a sensor saturates
 
     def __init__(self, periods: Sequence[float | None]) -> None:
         super().__init__()
@@ -109,6 +110,9 @@ class Columns(nn.Module):
         self.register_buffer("radians", radians, persistent=False)  # per user's unit
         self.register_buffer("centre", torch.zeros(len(angles)))  # half a turn for 0 to 360
         self.standardise = Standardise(self.size)
+        self.register_buffer(
+            "limits", torch.tensor([[-math.inf], [math.inf]]).repeat(1, len(plain))
+        )
 
     def _unwrapped(self, values: Tensor) -> Tensor:
         if not len(self.angles):
@@ -119,6 +123,13 @@ class Columns(nn.Module):
     def fit(self, rows: Tensor) -> None:
         self.centre.copy_(math.pi * ((rows[:, self.angles] * self.radians).amin(0) > -0.1))
         self.standardise.fit(self._unwrapped(rows))
+        plain = rows[:, self.plain]
+        ends = torch.stack([plain.amin(0), plain.amax(0)])[:, None]  # [2, 1, plain]
+        # A saturated sensor reads its limit far more often than the values just inside it.
+        at_end = (plain == ends).sum(1)
+        near_end = ((plain - ends).abs() <= 0.02 * (ends[1] - ends[0])).sum(1)
+        piled = (at_end > max(10, 0.01 * len(rows))) & (at_end > 0.6 * near_end)
+        self.limits.copy_(torch.where(piled, ends[:, 0], self.limits))
 
     def forward(self, values: Tensor) -> Tensor:
         return self.standardise(self._unwrapped(values))
@@ -126,7 +137,8 @@ class Columns(nn.Module):
     def inverse(self, codes: Tensor) -> Tensor:
         values = self.standardise.inverse(codes)
         if not len(self.angles):
-            return values
+            return values.clamp(*self.limits)
         plain, cosine, sine = values.split([len(self.plain), *[len(self.angles)] * 2], -1)
+        plain = plain.clamp(*self.limits)
         angles = (torch.atan2(sine, cosine) + self.centre) / self.radians
         return torch.cat([plain, angles], -1)[..., self.order]

@@ -12,10 +12,14 @@ from latent_ssm.nn.soap import Soap
 class Readout(nn.Module):
     """States [..., D] to labels [..., L] in their own units. `periods` marks the angles."""
 
+    residual: Tensor  # [L]: the RMS error of the fit
+
     def __init__(self, state_size: int, periods: Sequence[float | None]) -> None:
         super().__init__()
         self.states = Standardise(state_size)
         self.labels = Columns(periods)
+        self.periods = periods
+        self.register_buffer("residual", torch.zeros(len(periods)))
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(0)
             self.network = Corrected(state_size, 64, self.labels.size)
@@ -38,4 +42,8 @@ class Readout(nn.Module):
             loss = (error.square().mean(0) + 1e-10).log().mean()
             optimiser.prepare(step, 3e-3 * min(1, (step + 1) / 20) * (1 - step / steps))
             optimiser.step(torch.autograd.grad(loss, optimiser.parameters))
-        return self.requires_grad_(False)
+        misses = self.requires_grad_(False)(states.detach()) - labels
+        for index, (miss, period) in enumerate(zip(misses.T, self.periods, strict=True)):
+            nearest = miss - period * (miss / period).round() if period else miss
+            self.residual[index] = nearest.square().mean().sqrt()
+        return self

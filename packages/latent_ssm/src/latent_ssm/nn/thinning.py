@@ -18,5 +18,9 @@ def merge_steps(
     """
     weighted = torch.cat([actions * dts[..., None], dts[..., None]], -1)
     totals = torch.cat([torch.zeros_like(weighted[:, :1]), weighted.cumsum(1)], 1)
-    sums = totals.take_along_dim(stops[..., None], 1) - totals.take_along_dim(starts[..., None], 1)
+    first, last = (
+        totals.gather(1, rows[..., None].expand(-1, -1, totals.shape[-1]))
+        for rows in (starts, stops)
+    )
+    sums = last - first
     return sums[..., :-1] / sums[..., -1:], sums[..., -1]

@@ -4,6 +4,8 @@ Within an episode, what differs from the median frame is what moves. A small net
 mark that in single frames, and so also works on backgrounds that it has never seen.
 """
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -13,6 +15,17 @@ from latent_ssm.nn.soap import Soap
 MIN_EPISODES = 4
 STEPS = 300
 CROP = 32
+
+
+def pixel_noise(frames: Tensor) -> float:
+    """The flicker that a typical pixel of `frames` [episodes, n, C, h, w] rarely exceeds.
+
+    Only what also differs from the next pixel counts, or a picture that all moves would be noise.
+    """
+    change = (frames - frames.median(1, keepdim=True).values).flatten(0, 1)
+    rank = math.ceil(0.97 * len(change))
+    grain = (change - change.roll(1, -1)) / 2**0.5
+    return min(float(x.abs().kthvalue(rank, 0).values.median()) for x in (change, grain))
 
 
 def backgrounds_differ(frames: Tensor) -> bool:

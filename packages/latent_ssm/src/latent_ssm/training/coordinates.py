@@ -87,10 +87,11 @@ def find_coordinates(features: Tensor, triples: Tensor, count: int | None = None
         directions = _smoothest(signal, roughness)
         strength = (signal @ directions * directions).sum(0)
         smoothness = strength / (roughness @ directions * directions).sum(0).clamp(min=1e-30)
-        usable = (smoothness > smooth_enough) & (strength > 1e-6)
+        # A faint pattern must be clearly smooth, or it is more likely a flaw of the camera.
+        usable = (smoothness > torch.where(strength > 0.03, 2.0, smooth_enough)) & (strength > 1e-6)
         usable &= strength > 0.5 * (left @ directions).var(0)
         if not known.shape[1]:
-            smooth_enough = max(2.0, float(smoothness[0]) ** 0.25)
+            smooth_enough = float((smoothness[0] ** (1 / 3)).clamp(6, 12))
         elif not usable.any() and found is None:
             found = known.shape[1]
             if count is None:

@@ -5,12 +5,14 @@ from torch import Tensor
 
 from latent_ssm.config import Stage
 from latent_ssm.errors import TrainingError
+from latent_ssm.model import LatentSSM
 from latent_ssm.nn.readout import Readout
 from latent_ssm.training.feed import Feed
 from latent_ssm.training.objective import Objective
 
 KEPT_STATES = 4096
 KEPT_WINDOWS = 64
+SENSOR_MARGIN = 1e4  # in ranges of the data: it only keeps forecasts finite
 COLLAPSED_MOTION = 1e-3  # of the coordinates over a window; a healthy model's is 0.1 or more
 
 
@@ -32,6 +34,7 @@ def finish(objective: Objective, training: Feed, validation: Feed, readout_steps
     assert batch.codes is not None and held.codes is not None and training.pool is not None
     states = objective.states(batch, batch.codes, slice(0, 1))[:, 0].cpu()
     _refuse_collapse(states, batch.codes)
+    model.bounds.copy_(_bounds(model, states))
     kept = slice(None, None, -(-len(states) // KEPT_STATES))
     model.samples = {
         "states": states[kept].clone(),
@@ -46,6 +49,19 @@ def finish(objective: Objective, training: Feed, validation: Feed, readout_steps
         readout = Readout(model.state_size, [label.period for label in model.description.labels])
         labels = torch.from_numpy(pool.data.labels[rows]).float()
         model.keep_readout(readout.fit(states, labels, readout_steps))
+
+
+def _bounds(model: LatentSSM, states: Tensor) -> Tensor:
+    """[2, D]. A picture shows nothing beyond the coordinates seen, but a sensor may well."""
+    low, high = states.amin(0), states.amax(0)
+    margin = torch.full_like(low, SENSOR_MARGIN)
+    for stream in model.learned_streams:
+        where = torch.tensor(model.coordinates_of(stream))
+        margin[where] = 0.25
+        if model.observer is not None:
+            margin[where + model.architecture.coordinates] = 0.5  # their velocities
+    room = margin * (high - low).clamp(min=model.encoder.spread)
+    return torch.stack([low - room, high + room])
 
 
 def _refuse_collapse(states: Tensor, codes: Tensor) -> None:

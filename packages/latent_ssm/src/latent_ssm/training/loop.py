@@ -23,6 +23,7 @@ CHECKS_PER_STAGE = 20
 MOST_RECOVERIES = 4
 DIVERGED = 5.0  # forecasts this many times worse than both holding still and the best so far
 PARTING_DECODER_STEPS = 300
+DECODER_SAMPLE = 2000
 
 
 class Trainer:
@@ -77,8 +78,8 @@ class Trainer:
         if at.stage_step == 0:
             (at.seconds,) = parallel.largest(schedule.now())
             schedule.begin_stage(feed.data.steps)
-            if "decoder" in stage.trains:
-                at.best = math.inf  # its error is in other units
+            if stage is next((s for s in schedule.stages if "decoder" in s.trains), None):
+                self._start_decoders()
         if steps:
             at.stage_steps, at.stage_seconds = steps, math.inf
         step: Step | None = None
@@ -113,6 +114,14 @@ class Trainer:
                 self._check(stage, terms)
                 break
         self.objective.eval().load_state_dict(self.best)
+
+    def _start_decoders(self) -> None:
+        at = self.schedule.at
+        torch.default_generator.manual_seed(self.config.seed)
+        self.training.refresh(at.step)
+        self.objective.start_decoders(self.training.spread(DECODER_SAMPLE))
+        parallel.copy_from_first(self.model.decoders.state_dict().values())
+        at.best, self.best = math.inf, self._weights()  # its error is in other units
 
     def _optimiser(self, stage: Stage) -> Soap:
         side = 256 if self.config.optimiser == "soap" else 0

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from latent_ssm import losses
 from latent_ssm.config import Stage
 from latent_ssm.model import LatentSSM
+from latent_ssm.nn.decoders import BasisDecoder, PaperDecoder
 from latent_ssm.nn.layers import Corrected
 from latent_ssm.training.parallel import joined
 from latent_ssm.training.pool import Batch
@@ -15,6 +16,7 @@ from latent_ssm.training.survey import Anchors
 
 ENCODER_LOSSES = {"imitation", "whitening", "retention", "contractive"}
 NEED_EVERY_STATE = {"variance", "invariance", "covariance", "lipschitz"}
+NOISY_PIXELS = 0.06  # noise at which the contractive loss has a weight of one
 CONTRACTIVE_ROWS = 8  # its double backward pass is dear, so it sees part of the batch
 
 
@@ -48,7 +50,10 @@ class Objective(nn.Module):
             idle |= ENCODER_LOSSES
         if not self.anchors:
             idle |= {"imitation", "retention"}
-        given = self.model.config.losses if stage.losses is None else stage.losses
+        # The contractive loss steadies the encoder against a noisy camera, and only blurs a clean one.
+        noise = max((stream.pixel_noise for stream in self.model.architecture.streams), default=0)
+        usual = {"contractive": min(1.0, noise / NOISY_PIXELS) ** 2 * (noise > NOISY_PIXELS / 4)}
+        given = usual | self.model.config.losses if stage.losses is None else stage.losses
         return {name: weight for name, weight in given.items() if weight and name not in idle}
 
     def forecast(self, batch: Batch, substeps: int | None = None) -> tuple[Tensor, Tensor]:
@@ -81,33 +86,40 @@ class Objective(nn.Module):
 
     def _latent(self, batch: Batch, stage: Stage, wanted: set[str]) -> dict[str, Tensor]:
         model, terms = self.model, {}
+        unit = model.encoder.spread  # so that the weights mean the same for either encoder
         substeps = min(stage.substeps or model.architecture.substeps, model.architecture.substeps)
         own_codes, predicted = self.forecast(batch, substeps)
         codes, predicted = joined(own_codes), joined(predicted)
         horizon, size = predicted.shape[1], codes.shape[-1]
-        terms["forecast"] = losses.log_error(predicted[..., :size], codes[:, -horizon:])
+        # In units of the coordinates' own spread, so that shrinking them gains nothing.
+        spread = (codes.flatten(0, 1).var(0) + 1e-6).sqrt()
+        terms["forecast"] = losses.log_error(
+            predicted[..., :size] / spread, codes[:, -horizon:] / spread
+        )
         times = slice(0 if wanted & NEED_EVERY_STATE else horizon, None)
         own_states = self.states(batch, own_codes, times)
         states = joined(own_states)
         if "consistency" in wanted:
-            terms["consistency"] = losses.log_error(predicted[:, -1:], states[:, -1:])
+            terms["consistency"] = (
+                losses.log_error(predicted[:, -1:], states[:, -1:]) - spread.log().mean()
+            )
         if "whitening" in wanted:
             parts = [codes[..., model.coordinates_of(index)] for index in model.learned_streams]
             terms["whitening"] = torch.stack([losses.whitening(part) for part in parts]).mean()
         if wanted & NEED_EVERY_STATE:
-            terms["variance"] = losses.variance(states[:, 1:])
-            terms["invariance"] = losses.invariance(predicted, states[:, 1:])
-            terms["covariance"] = losses.covariance(states[:, 1:])
+            terms["variance"] = losses.variance(states[:, 1:] / unit, enough=1.0)
+            terms["invariance"] = losses.invariance(predicted / unit, states[:, 1:] / unit)
+            terms["covariance"] = losses.covariance(states[:, 1:] / unit)
         if "lipschitz" in wanted and horizon > 1:
             held = (own_states[:, :-1], batch.actions[:, -horizon:], batch.dts[:, -horizon:])
             state, action, dt = (values.flatten(0, 1) for values in held)
             stepped = joined(model.step(state, action, dt, substeps).unflatten(0, (-1, horizon)))
             constant = model.config.lipschitz_constant
-            terms["lipschitz"] = losses.lipschitz(stepped, states[:, :-1], constant)
+            terms["lipschitz"] = losses.lipschitz(stepped / unit, states[:, :-1] / unit, constant)
         if "contractive" in wanted:
             part = (slice(CONTRACTIVE_ROWS), slice(model.encoder.span))
             shown = [values[part].detach().requires_grad_() for values in batch.prepared]
-            norms = losses.contractive(model.encoder(shown)[:, 0], shown)
+            norms = losses.contractive(model.encoder(shown)[:, 0] / unit, shown)
             terms["contractive"] = joined(norms).mean()
         return terms
 
@@ -119,6 +131,15 @@ class Objective(nn.Module):
             misses["imitation"].append(codes - guess[rows])
             misses["retention"].append(self.heads[str(index)](codes) - news[rows])
         return {name: joined(torch.cat(miss, 1)).square().mean() for name, miss in misses.items()}
+
+    @torch.no_grad()
+    def start_decoders(self, batch: Batch) -> None:
+        """Fit what the image decoders take from a sample of frames in closed form."""
+        assert batch.codes is not None, "the decoder trains behind a frozen encoder"
+        for index, frames in zip(self.model.learned_streams, batch.targets, strict=True):
+            decoder = self.model.decoders[str(index)]
+            if isinstance(decoder, BasisDecoder | PaperDecoder):
+                decoder.fit(batch.codes[:, -1, self.model.coordinates_of(index)], frames)
 
     def decoded(self, batch: Batch) -> Tensor:
         """Every learned stream at the batch's last knot, from its encoded coordinates: [B, values]."""

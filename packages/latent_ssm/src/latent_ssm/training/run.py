@@ -16,7 +16,7 @@ from latent_ssm.data import splits
 from latent_ssm.data.trajectories import Trajectories
 from latent_ssm.devices import pick_device
 from latent_ssm.errors import ConfigError, DataError, RunError
-from latent_ssm.files import StrPath
+from latent_ssm.files import StrPath, remove_partials
 from latent_ssm.model import Encoders, LatentSSM, encoders_by_stream, load
 from latent_ssm.training import parallel
 from latent_ssm.training.feed import Feed
@@ -112,6 +112,7 @@ def train(
 def _save(model: LatentSSM, folder: Path, keep_checkpoint: bool) -> None:
     model.save(folder)
     (folder / runs.REPORT).unlink(missing_ok=True)  # it showed the model that was replaced
+    remove_partials(folder)
     if not keep_checkpoint:
         (folder / runs.CHECKPOINT).unlink(missing_ok=True)
 
@@ -132,6 +133,8 @@ def _check_folder(
     checkpoint = folder / runs.CHECKPOINT
     taken = [name for name in runs.FILES if (folder / name).exists()]
     if not (resume and taken):
+        if runs.CONFIG in taken:
+            runs.read_record(folder)  # even overwrite replaces only a run
         if taken and not overwrite:
             raise RunError(
                 f"{folder} already holds a run ({taken[0]}). Continue it with --resume, replace it "

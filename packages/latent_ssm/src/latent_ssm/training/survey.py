@@ -27,6 +27,8 @@ SURVEY_READINGS = 200_000
 FIT_VALUES = 12 << 20  # pixels that a basis is fitted on, and that anchors may hold
 MAX_TRAINED_SENSORS = 256
 LEAST_KNOTS = 4
+MOST_NOISE = 0.1  # a larger change in a pixel is never ignored
+SCARCE_STEPS = 2000  # a shorter recording gets a smaller model
 
 
 class Anchors(NamedTuple):
@@ -68,8 +70,9 @@ def _read_images(sample: Trajectories, index: int, count: int | None) -> Reading
     shown = pick(sample, stream, clips.ravel(), frames).unflatten(0, clips.shape)
     with torch.enable_grad():
         mask = backgrounds.learn_mask(shown) if backgrounds.backgrounds_differ(shown) else None
-    fixed = ImageFeatures(stream, int(np.clip(len(rows) // 16, 8, 128)), mask is not None)
-    fixed.mask = mask
+    noise = min(MOST_NOISE, backgrounds.pixel_noise(shown)) if mask is None else 0.0
+    fixed = ImageFeatures(stream, int(np.clip(len(rows) // 16, 8, 128)), mask is not None, noise)
+    fixed.mask, fixed.background = mask, shown.flatten(0, 1).median(0).values
     fixed.moments.fit(pick(sample, stream, rows[_spread_over(len(rows), values)], fixed.foreground))  # type: ignore[arg-type]
     (features,) = map_rows(sample, lambda observations: [fixed(observations[index])])
     if not features.std(0).max() > 1e-3 or fixed.moments.projection.abs().max() > 1e6:
@@ -109,7 +112,11 @@ def _encoding(stream: Stream, reading: Reading, custom: nn.Module | None) -> Str
         return StreamEncoding(kind="sensors", coordinates=size)
     masks, features = reading.fixed.mask is not None, reading.features.shape[1]
     return StreamEncoding(
-        kind="moments", coordinates=size, features=features, masks_background=masks
+        kind="moments",
+        coordinates=size,
+        features=features,
+        masks_background=masks,
+        pixel_noise=reading.fixed.noise,
     )
 
 
@@ -122,14 +129,18 @@ def _plan_time(
     """
     ends, dt = np.cumsum(sample.lengths), sample.dt
     spans, time = np.stack([ends - sample.lengths, ends], axis=1), sample.time[sample.rows]
-    rate, longest = timescales.pace(codes, time, spans, dt)
-    usual = config.stride or int(np.clip(longest / dt, 1, max(1, room // 40)))
+    rate, longest, noisy = timescales.pace(codes, time, spans, dt)
+    usual = config.stride or int(np.clip(longest / dt, 1, max(1, room // 24)))
     finest = min(np.diff(time[start:stop]).mean() for start, stop in spans)
     stride = usual if config.stride or usual == 1 else max(usual, round(usual * dt / finest))
     motion = rate * usual * dt
     # Sensors are cheap to read and often noisy, so their history is longer.
     cameras = any(stream.kind == "image" for stream in sample.description.streams)
-    wanted = np.clip(0.7 / motion, LEAST_KNOTS, 10) if cameras else np.clip(2.5 / motion, 8, 24)
+    wanted = (
+        np.clip(0.7 / motion, 8 if noisy else LEAST_KNOTS, 10)
+        if cameras
+        else np.clip(2 / motion, 8, 16)
+    )
     knots = config.history or max(LEAST_KNOTS, min(round(wanted), room // usual // 3))
     if knots * usual >= room:
         raise ConfigError(
@@ -188,6 +199,7 @@ def survey(
     actions.fit(vectors)
     hidden = 0 if paper else config.hidden_states
     plans = [_encoding(s, r, encoders.get(s.name)) for s, r in zip(streams, readings, strict=True)]
+    scarce = training.steps < SCARCE_STEPS
     architecture = Architecture(
         encoder=config.encoder,
         field=config.field,
@@ -199,7 +211,7 @@ def survey(
         dt=sample.dt,
         knot_dt=knot_dt,
         uneven=bool(dts.std(correction=0) > 0.01 * knot_dt),
-        width=config.width or (16 if len(codes) < 2000 else min(128, 32 + 8 * codes.shape[1])),
+        width=config.width or (16 if scarce else min(128, 32 + 8 * codes.shape[1])),
         solver=config.solver,
         substeps=config.substeps or (2 if motion > 0.12 else 1),
         decoder=config.decoder,
@@ -225,15 +237,11 @@ def survey(
 def _fit_stream(
     model: LatentSSM, index: int, reading: Reading, sample: Trajectories
 ) -> Anchors | None:
-    """Copy what the survey fitted into one stream's encoder and decoder."""
+    """Copy what the survey fitted into one stream's encoder."""
     stream, preparer = sample.description.streams[index], model.encoder.preparers[index]
     rows = sample.rows
     if isinstance(preparer, Columns | ImageFeatures):
         preparer.load_state_dict(reading.fixed.state_dict())
-    if stream.kind == "image" and model.architecture.decoder:
-        frames: Frames = model.converter(index)  # type: ignore[assignment]
-        shown = rows[_spread_over(len(rows), int(np.prod(frames.shape)), most=2000)]
-        model.decoders[str(index)].fit(pick(sample, stream, shown, frames))  # type: ignore[operator]
     if model.observer is None or index not in model.learned_streams:
         return None
     encoder: StreamEncoder = model.encoder.streams[index]  # type: ignore[assignment, index]

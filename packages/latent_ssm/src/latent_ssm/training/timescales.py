@@ -3,10 +3,18 @@
 from collections.abc import Iterator
 from itertools import combinations_with_replacement
 
+from typing import NamedTuple
+
 import numpy as np
 
-MOTION_PER_KNOT = 0.08  # in standard deviations: slower logs are thinned until they reach it
+MOTION_PER_KNOT = 0.12  # in standard deviations: slower logs are thinned until they reach it
 BEND_PER_KNOT = 0.2  # or until the velocity changes by this share
+
+
+class Pace(NamedTuple):
+    rate: float  # of the fastest coordinate, per second and net of noise
+    longest_step: float  # seconds between knots that lose nothing
+    noisy: bool  # whether noise hides every acceleration from one observation to the next
 
 
 def _later(time: np.ndarray, spans: np.ndarray, seconds: float) -> np.ndarray:
@@ -37,11 +45,10 @@ def _changes(
         )
 
 
-def pace(codes: np.ndarray, time: np.ndarray, spans: np.ndarray, dt: float) -> tuple[float, float]:
-    """The fastest coordinate's rate per second, net of noise, and the longest useful step."""
+def pace(codes: np.ndarray, time: np.ndarray, spans: np.ndarray, dt: float) -> Pace:
     lags, moves, bends = map(np.array, zip(*_changes(codes, time, spans, dt), strict=True))
     if len(lags) == 1:
-        return max(float(np.sqrt(moves[0].max())), 1e-6) / dt, dt
+        return Pace(max(float(np.sqrt(moves[0].max())), 1e-6) / dt, dt, False)
     growth = (moves - moves[0]).max(1)  # noise adds the same at every lag
     far = int(np.argmax(growth > 0.05)) or len(lags) - 1
     rate = float(np.sqrt(max(growth[far], 1e-12) / (lags[far] ** 2 - lags[0] ** 2)))
@@ -54,7 +61,8 @@ def pace(codes: np.ndarray, time: np.ndarray, spans: np.ndarray, dt: float) -> t
         bent = np.flatnonzero(ratio[clearest:] > BEND_PER_KNOT)
         if len(bent) and ratio[clearest] < 1:
             longest = min(longest, lags[clearest + max(0, bent[0] - 1)])
-    return rate, float(longest)
+    # Over twice the lag a smooth second difference is 16 times larger in square, and noise no larger.
+    return Pace(rate, float(longest), bool((bends[1] < 5 * bends[0]).all()))
 
 
 def velocity_scales(codes: np.ndarray, rows: np.ndarray, dts: np.ndarray) -> np.ndarray:
