@@ -11,14 +11,14 @@ from latent_ssm.nn.soap import BETAS, Soap
 
 
 def least_squares_error(max_side):
-    """After 300 steps on a problem whose curvature spans four decades, off the axes."""
+    """After 300 steps on a problem whose curvature spans six decades, off the axes."""
     torch.manual_seed(0)
-    inputs = torch.randn(200, 8) * torch.logspace(0, -2, 8) @ torch.linalg.qr(torch.randn(8, 8))[0]
-    truth, weights = torch.randn(3, 8), torch.nn.Parameter(torch.zeros(3, 8))
+    inputs = torch.randn(200, 8) * torch.logspace(0, -3, 8) @ torch.linalg.qr(torch.randn(8, 8))[0]
+    truth, weights = 0.3 * torch.randn(3, 8), torch.nn.Parameter(torch.zeros(3, 8))
     optimiser = Soap([weights], max_side)
     for step in range(300):
-        optimiser.prepare(step, 0.1 * (1 - step / 300))
-        loss = (inputs @ (weights - truth).T).square().mean()
+        optimiser.prepare(step, 0.03 * (1 - step / 300))
+        loss = (inputs @ (weights - truth).T).square().mean().log()
         optimiser.step(torch.autograd.grad(loss, weights))
     return (weights - truth).norm().item()
 

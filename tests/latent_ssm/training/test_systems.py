@@ -97,7 +97,7 @@ def test_backgrounds_that_differ_are_masked_even_when_unseen(machines):
     states, actions = machines.simulate(machines.spring, 2, episodes=60)
     coarse = torch.tensor(np.random.default_rng(0).uniform(0, 0.4, (60, 1, 4, 5)))
     backgrounds = torch.nn.functional.interpolate(coarse, (20, 28), mode="bicubic").clamp(0).numpy()
-    cover = (2 * machines.draw(states[..., 0]).astype(float) / 255).clip(max=1)
+    cover = (2 * machines.draw(3 * states[..., 0]).astype(float) / 255).clip(max=1)
     frames = cover + (1 - cover) * backgrounds
     data = Trajectories.from_arrays(
         frames[10:], actions[10:], dt=0.1, labels={"x": states[10:, :, 0]}
