@@ -117,7 +117,7 @@ def test_a_diverging_loss_ends_with_the_last_good_model_and_the_cause(spring_log
 
 def test_a_milder_divergence_is_recovered_from(spring_log):
     model = fit(
-        spring_log, stages=[PRESETS["default"]["stages"][1] | {"learning_rate": 20.0}], steps=400
+        spring_log, stages=[PRESETS["default"]["stages"][1] | {"learning_rate": 10.0}], steps=400
     )
     assert model.metrics["recoveries"] > 0
     assert model.metrics["stopped_early"] is None

@@ -21,7 +21,7 @@ from latent_ssm.training.stepping import Graphed, Step, make_step
 
 CHECKS_PER_STAGE = 20
 MOST_RECOVERIES = 4
-DIVERGED = 5.0  # forecasts this many times worse than both holding still and the best so far
+DIVERGED = 5.0  # forecasts this many times worse than holding still
 PARTING_DECODER_STEPS = 300
 DECODER_SAMPLE = 2000
 
@@ -154,7 +154,7 @@ class Trainer:
         (score,) = parallel.largest(score if math.isfinite(score) else math.inf)
         values = {name: float(term) for name, term in terms.items()}
         finite = {name: value for name, value in values.items() if math.isfinite(value)}
-        runaway = score > DIVERGED * max(1.0, at.best) and self._worse_than_start(finite)
+        runaway = score > DIVERGED and self._worse_than_start(finite)
         sound = math.isfinite(score) and not runaway
         sound &= all(bool(p.isfinite().all()) for p in self.objective.parameters_of(stage))
         if not sound:
@@ -182,7 +182,7 @@ class Trainer:
         """Whether training forecasts miss by the whole spread of the data. Long forecasts alone
         may run away early on, or on a short log, while training is sound.
         """
-        return values.get("forecast", math.inf) > 0 and values.get("invariance", math.inf) > 1
+        return values.get("forecast", math.inf) > 0 and values.get("invariance", math.inf) > 100
 
     def _save_checkpoint(self, optimiser: Soap) -> None:
         if self.folder is None or parallel.rank():
