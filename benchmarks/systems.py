@@ -99,11 +99,12 @@ CAMERAS = {
     "random-background": pendulum(random_background=True),
 }
 SYSTEMS = {"pendulum": pendulum(), **GYMNASIUM, **CAMERAS}
+SLOW = {"pendulum-slow": pendulum(dt=0.025)}  # less motion in each step; for the ablations
 
 
 def dataset_path(name: str, part: str, folder: Path, group: str) -> Path:
     """The file of a system's "train" part or of one of its test sets, recorded on first use."""
-    system, path = SYSTEMS[name], folder / group / f"{name}-{part}.h5"
+    system, path = (SYSTEMS | SLOW)[name], folder / group / f"{name}-{part}.h5"
     if not path.exists():
         seed = DATA_SEEDS[group] + ["train", *system.tests].index(part)
         policy = system.tests.get(part) or system.policy

@@ -185,7 +185,7 @@ def test_saving_does_not_replace_another_programs_files(film_model, tmp_path):
 
 
 def test_a_missing_run_is_named(tmp_path):
-    with pytest.raises(RunError, match="No run at .*nowhere"):
+    with pytest.raises(RunError, match=r"No run at .*nowhere"):
         latent_ssm.load(tmp_path / "nowhere")
 
 

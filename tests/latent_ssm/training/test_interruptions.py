@@ -64,7 +64,7 @@ def test_sigterm_saves_and_exits_and_only_the_same_job_resumes(spring_log, tmp_p
     assert latent_ssm.load(tmp_path).metrics["steps"] == 6
     with pytest.raises(RunError, match="other data"):
         fit(spring_log[:30], tmp_path, resume=True)
-    with pytest.raises(ConfigError, match="other settings for .*steps"):
+    with pytest.raises(ConfigError, match=r"other settings for .*steps"):
         latent_ssm.train(spring_log, Config(steps=7), out=tmp_path, resume=True)
 
 

@@ -36,11 +36,11 @@ class Stage(Settings):
     name: str
     trains: tuple[Part, ...] = Field(min_length=1)
     share: float = Field(gt=0)  # of the time, or of the steps
-    horizon: int = Field(0, ge=0, le=1000)
+    horizon: int = Field(default=0, ge=0, le=1000)
     batch_size: int = Field(ge=2, le=65536)
     learning_rate: float = Field(gt=0)
-    substeps: int | None = Field(None, ge=1, le=64)  # fewer than the model's, to go faster
-    epochs: float | None = Field(None, gt=0)  # ends the stage early on a short recording
+    substeps: int | None = Field(default=None, ge=1, le=64)  # fewer than the model's, to go faster
+    epochs: float | None = Field(default=None, gt=0)  # ends the stage early on a short recording
     # None takes the config's latent losses.
     losses: dict[LatentLoss | Literal["imitation", "mse", "cosine"], Weight] | None = None
 
@@ -102,30 +102,30 @@ class Config(Settings):
     """How to train. What is left as None follows from the data; see docs/configuration.md."""
 
     preset: Literal["default", "paper"] = "default"
-    minutes: float | None = Field(None, gt=0, le=1e6)
-    steps: int | None = Field(None, ge=1)
-    seed: int = Field(0, ge=0, lt=2**32)
+    minutes: float | None = Field(default=None, gt=0, le=1e6)
+    steps: int | None = Field(default=None, ge=1)
+    seed: int = Field(default=0, ge=0, lt=2**32)
     device: str = "auto"
     decoder: bool = True
-    validation_fraction: float = Field(0.1, gt=0, le=0.5)
-    checkpoint_seconds: float = Field(20.0, ge=0)
+    validation_fraction: float = Field(default=0.1, gt=0, le=0.5)
+    checkpoint_seconds: float = Field(default=20.0, ge=0)
     tensorboard: bool = False
     cuda_graphs: bool = True
 
     encoder: Literal["coordinates", "paper"] = "coordinates"
     field: Literal["structured", "paper"] = "structured"
     solver: Solver = "rk4"
-    substeps: int | None = Field(None, ge=1, le=64)
-    coordinates: int | None = Field(None, ge=1, le=64)
-    hidden_states: int | None = Field(None, ge=0, le=256)
-    history: int | None = Field(None, ge=2, le=256)
-    stride: int | None = Field(None, ge=1, le=10_000)
-    width: int | None = Field(None, ge=4, le=2048)
+    substeps: int | None = Field(default=None, ge=1, le=64)
+    coordinates: int | None = Field(default=None, ge=1, le=64)
+    hidden_states: int | None = Field(default=None, ge=0, le=256)
+    history: int | None = Field(default=None, ge=2, le=256)
+    stride: int | None = Field(default=None, ge=1, le=10_000)
+    width: int | None = Field(default=None, ge=4, le=2048)
 
     optimiser: Literal["soap", "adam"] = "soap"
     losses: dict[LatentLoss, Weight] = {}
-    lipschitz_constant: float = Field(2.0, gt=0)
-    stages: tuple[Stage, ...] = Field((), max_length=100)
+    lipschitz_constant: float = Field(default=2.0, gt=0)
+    stages: tuple[Stage, ...] = Field(default=(), max_length=100)
 
     def __init__(self, **settings: Any) -> None:
         for key in settings.keys() - type(self).model_fields.keys():

@@ -15,7 +15,7 @@ def pick_device(name: str) -> torch.device:
     kind, _, number = name.lower().partition(":")
     if kind not in counts or not (number or "0").isdecimal():
         raise ConfigError(f"Unknown device {name!r}; expected auto, cpu, cuda, cuda:N or mps.")
-    index = int(number or (os.environ.get("LOCAL_RANK", 0) if kind == "cuda" else 0))
+    index = int(number or (os.environ.get("LOCAL_RANK", "0") if kind == "cuda" else 0))
     if index >= counts[kind]:
         raise ConfigError(f"Device {name!r} is not available to this PyTorch. Use cpu or auto.")
     return torch.device(kind, index) if kind == "cuda" else torch.device(kind)

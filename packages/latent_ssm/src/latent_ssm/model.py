@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, Self, get_args
 
 import numpy as np
 import torch
@@ -69,6 +69,13 @@ class LatentSSM(Network):
     def keep_readout(self, readout: Readout) -> None:
         self._readout = [readout]
 
+    def for_use(self) -> Self:
+        """In eval mode, with no gradients for its weights. The user's own encoder stays theirs."""
+        for name, parameter in self.named_parameters():
+            if ".custom." not in name:
+                parameter.requires_grad_(False)
+        return self.eval()
+
     def encode(self, observations: Any, actions: Any = None, times: Any = None) -> Any:
         """The state [B, D] at the last of the observations [B, n, ...], with n = `history`.
 
@@ -125,8 +132,8 @@ class LatentSSM(Network):
             )
         counts = [self.substeps_for(seconds) for seconds in dts.amax(0).tolist()]
         with self._gradients_for(state):
-            moved = (tensor.to(self.device) for tensor in (start, vectors, dts))
-            return _like(state, self.unroll(*moved, substeps=counts, solver=solver))  # type: ignore[misc]
+            start, vectors, dts = (tensor.to(self.device) for tensor in (start, vectors, dts))
+            return _like(state, self.unroll(start, vectors, dts, counts, solver))
 
     def substeps_for(self, seconds: float) -> int:
         """Solver steps for an interval, so that none is much longer than those of training."""
@@ -266,4 +273,4 @@ def load(path: StrPath, encoder: Encoders = None, device: str = "cpu") -> Latent
     except RuntimeError as error:
         cause = str(error).splitlines()[-1].strip()
         raise RunError(f"The weights in {path} do not fit its config or encoder: {cause}") from None
-    return model.to(pick_device(device)).requires_grad_(False).eval()
+    return model.to(pick_device(device)).for_use()

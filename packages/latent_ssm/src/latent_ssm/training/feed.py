@@ -17,11 +17,13 @@ VALIDATION_WINDOWS = 512
 class Feed:
     """The pools of one split. `room` is the most observations that a window may take."""
 
+    pool: Pool
+    starts: Tensor  # the rows of the pool at which this stage's windows can start
+
     def __init__(self, model: LatentSSM, data: Trajectories, room: int, share: float = 1.0) -> None:
         self.model, self.data, self.share = model, data, share
         plan = model.architecture
         self.most_horizon = max(1, (room - 1) // round(plan.knot_dt / plan.dt) + 1 - plan.knots)
-        self.pool: Pool | None = None
         self.holds: tuple[bool, int] | None = None  # for the decoder or not, and which round
 
     def length(self, stage: Stage) -> int:
@@ -38,7 +40,7 @@ class Feed:
         self.usable = self.data.select(self.data.spans[self.data.lengths >= self._least_rows()])
         self.capacity, self.piece = max(capacity, 2 * window), max(512, 8 * window)
         self.rotates = self.usable.lengths.sum() > self.capacity
-        self.starts: Tensor | None = None
+        self.new_stage = True
         if self.rotates:
             self.holds = None
 
@@ -48,14 +50,13 @@ class Feed:
     def refresh(self, step: int) -> bool:
         """Make `pool` the one for this step. True if its tensors are not those of the last."""
         due = (self.for_decoder, step // POOL_STEPS if self.rotates else 0)
-        if self.starts is not None and due == self.holds:
+        if due == self.holds and not self.new_stage:
             return False
-        if self.pool is None or due != self.holds:
-            self.pool = None  # free the old one first
+        if due != self.holds:
             seed = [self.model.config.seed, due[1]]
             rows = sample_stretches(self.usable, self.capacity, self.piece, seed)
             self.pool, self.holds = Pool(self.model, rows, self.for_decoder), due
-        self.pool.codes = None
+        self.pool.codes, self.new_stage = None, False
         if "encoder" not in self.stage.trains or not self.model.learned_streams:
             self.pool.freeze()
         self.knots = min(self.length(self.stage), int(self.pool.steps_left.max()) + 1)
@@ -64,14 +65,12 @@ class Feed:
 
     def draw(self, step: int) -> Tensor:
         """The rows of the pool at which this process's windows start."""
-        assert self.pool is not None and self.starts is not None
         rng = np.random.default_rng([self.model.config.seed, step])
         chosen = torch.from_numpy(rng.integers(len(self.starts), size=self.stage.batch_size))
         return parallel.own_rows(self.starts[chosen]).to(self.pool.device, non_blocking=True)
 
     def spread(self, count: int = VALIDATION_WINDOWS) -> Batch:
         """Windows spaced evenly over the pool."""
-        assert self.pool is not None and self.starts is not None
         if self.pool.codes is None:  # keep a batch of frames within memory
             values = self.knots * sum(rows[0].numel() for rows in self.pool.prepared)
             count = min(count, max(16, (1 << 23) // values))

@@ -13,7 +13,7 @@ from latent_ssm.training.objective import Objective
 KEPT_STATES = 4096
 KEPT_WINDOWS = 64
 SENSOR_MARGIN = 1e4  # in ranges of the data: it only keeps forecasts finite
-COLLAPSED_MOTION = 1e-3  # of the coordinates over a window; a healthy model's is 0.1 or more
+COLLAPSED = 1e-3  # spread of the coordinates; a healthy model's is 0.1 or more
 
 
 def _frozen(horizon: int) -> Stage:
@@ -31,7 +31,8 @@ def finish(objective: Objective, training: Feed, validation: Feed, readout_steps
     training.start(_frozen(1))
     training.refresh(0)
     batch = training.spread(20_000)
-    assert batch.codes is not None and held.codes is not None and training.pool is not None
+    assert batch.codes is not None
+    assert held.codes is not None
     states = objective.states(batch, batch.codes, slice(0, 1))[:, 0].cpu()
     _refuse_collapse(states, batch.codes)
     model.bounds.copy_(_bounds(model, states))
@@ -66,7 +67,7 @@ def _bounds(model: LatentSSM, states: Tensor) -> Tensor:
 
 def _refuse_collapse(states: Tensor, codes: Tensor) -> None:
     spread = float(codes.flatten(0, 1).std(0, correction=0).max())
-    if not (states.isfinite().all() and spread > COLLAPSED_MOTION):
+    if not (states.isfinite().all() and spread > COLLAPSED):
         raise TrainingError(
             f"The model collapsed: it gives nearly the same state (spread {spread:.1g}) for every "
             "observation. Give the whitening or variance loss a weight, and check any encoder of "

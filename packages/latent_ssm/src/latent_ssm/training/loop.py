@@ -86,7 +86,6 @@ class Trainer:
         saved_at = at.seconds
         while schedule.stage_done < 1:
             if feed.refresh(at.step) or step is None:
-                assert feed.pool is not None
                 step = make_step(self.objective, optimiser, feed.pool, stage, feed.knots)
                 step = Graphed(step) if self.graphed else step
                 self._train_mode(stage)
@@ -144,7 +143,7 @@ class Trainer:
         self.model.field.train()
 
     def _check(self, stage: Stage, terms: dict[str, Tensor]) -> bool:
-        """Validate, and keep the best weights. After a divergence, go back to them and say False."""
+        """Validate, and keep the best weights. After a divergence, restore them and say False."""
         schedule, at = self.schedule, self.schedule.at
         at.checks = int(schedule.stage_done * CHECKS_PER_STAGE)
         self.objective.eval()

@@ -12,7 +12,7 @@ from latent_ssm.nn.decoders import BasisDecoder, PaperDecoder
 from latent_ssm.nn.layers import Corrected
 from latent_ssm.training.parallel import joined
 from latent_ssm.training.pool import Batch
-from latent_ssm.training.survey import Anchors
+from latent_ssm.training.streams import Anchors
 
 ENCODER_LOSSES = {"imitation", "whitening", "retention", "contractive"}
 NEED_EVERY_STATE = {"variance", "invariance", "covariance", "lipschitz"}
@@ -35,7 +35,7 @@ class Objective(nn.Module):
 
     def parameters_of(self, stage: Stage) -> list[nn.Parameter]:
         model = self.model
-        parts = {
+        parts: dict[str, list[nn.Module | None]] = {
             "encoder": [model.encoder, self.heads],
             "dynamics": [model.observer, model.field],
             "decoder": [model.decoders],
@@ -50,7 +50,7 @@ class Objective(nn.Module):
             idle |= ENCODER_LOSSES
         if not self.anchors:
             idle |= {"imitation", "retention"}
-        # The contractive loss steadies the encoder against a noisy camera, and only blurs a clean one.
+        # The contractive loss steadies the encoder of a noisy camera, and blurs a clean one.
         noise = max((stream.pixel_noise for stream in self.model.architecture.streams), default=0)
         usual = {"contractive": min(1.0, noise / NOISY_PIXELS) ** 2 * (noise > NOISY_PIXELS / 4)}
         given = usual | self.model.config.losses if stage.losses is None else stage.losses
@@ -142,7 +142,7 @@ class Objective(nn.Module):
                 decoder.fit(batch.codes[:, -1, self.model.coordinates_of(index)], frames)
 
     def decoded(self, batch: Batch) -> Tensor:
-        """Every learned stream at the batch's last knot, from its encoded coordinates: [B, values]."""
+        """Every learned stream at the last knot, from its encoded coordinates: [B, values]."""
         assert batch.codes is not None, "the decoder trains behind a frozen encoder"
         parts = [self.model.reconstruct(batch.codes[:, -1], i) for i in self.model.learned_streams]
         return torch.cat([part.flatten(1) for part in parts], 1)

@@ -49,7 +49,7 @@ def read_rows(data: Trajectories) -> Iterator[list[Tensor]]:
 
 @torch.no_grad()
 def map_rows(data: Trajectories, work: Callable[[list[Tensor]], list[Tensor]]) -> list[Tensor]:
-    """`work` on every observation. Frames are kept in half precision, which is finer than 8 bits."""
+    """`work` on every observation. Frames are kept in half precision, still finer than 8 bits."""
     results: list[Tensor] = []
     total, done = int(data.lengths.sum()), 0
     for observations in read_rows(data):

@@ -48,7 +48,7 @@ def train(
     started = time.monotonic()
     if not isinstance(data, Trajectories):
         raise DataError(
-            f"data is a {type(data).__name__}; expected Trajectories.load(...) or .from_arrays(...)."
+            f"data is a {type(data).__name__}; expected Trajectories, from load or from_arrays."
         )
     folder = None if out is None else Path(out)
     checkpoint, config = _check_folder(folder, config, resume, overwrite)
@@ -106,7 +106,7 @@ def train(
                 )
     if signal.SIGTERM in signals:
         raise SystemExit(128 + signal.SIGTERM)
-    return model.requires_grad_(False).eval()
+    return model.for_use()
 
 
 def _save(model: LatentSSM, folder: Path, keep_checkpoint: bool) -> None:

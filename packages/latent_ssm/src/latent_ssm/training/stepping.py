@@ -1,4 +1,4 @@
-"""One optimiser step, with no wait for the device, replayed from a CUDA graph where there is one."""
+"""One optimiser step, with no wait for the device. On CUDA it is replayed from a graph."""
 
 from collections.abc import Callable
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from itertools import combinations_with_replacement
-
 from typing import NamedTuple
 
 import numpy as np
@@ -61,7 +60,7 @@ def pace(codes: np.ndarray, time: np.ndarray, spans: np.ndarray, dt: float) -> P
         bent = np.flatnonzero(ratio[clearest:] > BEND_PER_KNOT)
         if len(bent) and ratio[clearest] < 1:
             longest = min(longest, lags[clearest + max(0, bent[0] - 1)])
-    # Over twice the lag a smooth second difference is 16 times larger in square, and noise no larger.
+    # At twice the lag a smooth squared second difference grows 16 times, and noise not at all.
     return Pace(rate, float(longest), bool((bends[1] < 5 * bends[0]).all()))
 
 
