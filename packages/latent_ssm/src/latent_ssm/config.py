@@ -87,7 +87,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "substeps": 1,
         "width": 128,
         "losses": {"variance": 1.0, "invariance": 1.0, "lipschitz": 1.0,
-                   "covariance": 0.01, "contractive": 0.01},
+                   "covariance": 0.1, "contractive": 0.1},
         "stages": [
             _stage("latent space", "encoder dynamics", 0.75, 4, batch_size=32, learning_rate=3e-3),
             _stage("decoder", "decoder", 0.25, 0, batch_size=32, learning_rate=3e-3,
@@ -124,7 +124,7 @@ class Config(Settings):
 
     optimiser: Literal["soap", "adam"] = "soap"
     losses: dict[LatentLoss, Weight] = {}
-    lipschitz_constant: float = Field(default=2.0, gt=0)
+    lipschitz_constant: float = Field(default=10.0, gt=0)
     stages: tuple[Stage, ...] = Field(default=(), max_length=100)
 
     def __init__(self, **settings: Any) -> None:
