@@ -48,3 +48,12 @@ TURNING = np.linspace(0, 20, 400)
 )
 def test_only_an_angle_that_wraps_has_a_period(values, period):
     assert detect_period(values, np.array([[0, 400]])) == period
+
+
+@pytest.mark.parametrize(("moving", "held"), [(1000, [900, 1000]), (600, [500, 600])])
+def test_the_held_out_block_is_the_last_that_moves(moving, held):
+    swing = np.sin(0.1 * np.arange(1000).clip(max=moving))
+    data = Trajectories.from_arrays([swing[:, None]], dt=0.1)
+    training, validation = splits.split(data, 0.1, 5)
+    assert validation.spans.tolist() == [held]
+    assert sorted([*training.rows, *validation.rows]) == list(range(1000))

@@ -10,6 +10,7 @@ from latent_ssm.data.trajectories import Trajectories
 # For each episode's fingerprint, the stretches of it (first, one past the last) that trained.
 TrainedParts = dict[str, list[tuple[int, int]]]
 MIN_EPISODES_TO_SPLIT = 8
+MOST_BLOCKS = 20
 
 
 def find_gaps(times: np.ndarray) -> np.ndarray:
@@ -32,7 +33,7 @@ def split_at_gaps(data: Trajectories) -> Trajectories:
 def split(data: Trajectories, fraction: float, window: int) -> tuple[Trajectories, Trajectories]:
     """Training and validation parts, each stretch of which holds `window` observations or more.
 
-    Whole episodes are held out if there are enough of like length, and otherwise the end of each.
+    Whole episodes are held out if there are enough of like length, and otherwise a block of each.
     The split depends on the data alone, so that every seed is judged on the same part.
     """
     data = data.select(data.spans[data.lengths >= window])
@@ -43,9 +44,31 @@ def split(data: Trajectories, fraction: float, window: int) -> tuple[Trajectorie
     held[lengths - held < window] = 0
     if not held.any() and len(data) > 1:
         return _split_episodes(data, fraction)
-    starts, stops = data.spans.T
-    validation = np.stack([stops - held, stops], axis=1)[held > 0]
-    return data.select(np.stack([starts, stops - held], axis=1)), data.select(validation)
+    training, validation = [], []
+    for (start, stop), count in zip(data.spans.tolist(), held.tolist(), strict=True):
+        first = _lively_block(data, start, stop, count, window) if count else stop
+        validation.append((first, first + count))
+        training += [(start, first), (first + count, stop)]
+    kept, held_out = ([(a, b) for a, b in spans if b > a] for spans in (training, validation))
+    return data.select(kept), data.select(held_out)
+
+
+def _lively_block(data: Trajectories, start: int, stop: int, count: int, window: int) -> int:
+    """The first row of an episode's last block of `count` rows in which the machine moves.
+
+    Logs often end at rest, and a block at rest cannot tell a good model from a bad one.
+    """
+    firsts = np.arange(stop - count, start + window - 1, -count)[:MOST_BLOCKS]
+    rows = firsts[:, None] + np.linspace(0, count - 1, 8).astype(int)
+    motion = np.zeros(len(firsts))
+    for values in data.streams.values():
+        thin = 1 + int(np.prod(values.shape[1:])) // 4096
+        shown = np.array(
+            [[values[r : r + 1].ravel()[::thin].astype(float) for r in b] for b in rows]
+        )
+        moves = np.abs(np.diff(shown, axis=1)).mean(1)  # [blocks, values]
+        motion += (moves / (moves.mean(0) + 1e-12)).mean(1)
+    return int(firsts[np.argmax(motion >= 0.3 * motion.mean())])
 
 
 def _split_episodes(data: Trajectories, fraction: float) -> tuple[Trajectories, Trajectories]:
