@@ -29,6 +29,7 @@ DEFAULT = {
     "the paper's field": {"field": "paper"},
     "no consistency loss": {"losses": {"consistency": 0}},
     "no retention loss": {"losses": {"retention": 0}},
+    "no anchor loss": {"losses": {"anchor": 0}},
     "no polish": {"stages": [stage for stage in STAGES if stage["name"] != "polish"]},
     "with the Lipschitz loss": {"losses": {"lipschitz": 1}},
     "with the contractive loss": {"losses": {"contractive": 1}},

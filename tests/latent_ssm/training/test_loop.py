@@ -71,7 +71,7 @@ def test_every_loss_can_be_switched_on_in_either_preset(film, preset):
     names = set(LatentLoss.__args__)
     curves = fit(film, preset=preset, losses=dict.fromkeys(names, 0.1)).metrics["curves"]
     logged = {name for point in curves for name in point["losses"]}
-    assert names - logged == ({"retention"} if preset == "paper" else set())
+    assert names - logged == ({"retention", "anchor"} if preset == "paper" else set())
 
 
 @pytest.mark.parametrize("solver", ["euler", "dopri5", "discrete"])

@@ -22,6 +22,7 @@ LatentLoss = Literal[
     "consistency",
     "whitening",
     "retention",
+    "anchor",
 ]
 Weight = Annotated[float, Field(ge=0)]
 
@@ -63,7 +64,8 @@ PRESETS: dict[str, dict[str, Any]] = {
         "minutes": 2.0,
         "encoder": "coordinates",
         "field": "structured",
-        "losses": {"forecast": 1.0, "consistency": 0.3, "whitening": 3.0, "retention": 3.0},
+        "losses": {"forecast": 1.0, "consistency": 0.3, "whitening": 3.0, "retention": 3.0,
+                   "anchor": 2.0},
         "stages": [
             _stage("warm start", "encoder", 0.02, 0, batch_size=256, learning_rate=3e-3,
                    epochs=20, losses={"imitation": 1.0}),

@@ -14,12 +14,14 @@ from torch import Tensor
 MOST_COORDINATES = 6
 FEATURES = 48
 SAMPLE = 3000
+BOLD = 0.03  # variance of a large pattern, as a share of the largest
 RIDGES = (1.0, 0.03, 0.001)  # from large patterns in the picture to fine ones
 
 
 class Coordinates(NamedTuple):
     guess: Tensor  # [N, Q], of unit variance
     news: Tensor  # [N, Q]: the part of each that the earlier ones leave unexplained
+    bold: Tensor  # []: whether all are large patterns in the picture, and so a guess to trust
     found: int  # how many the data asked for
 
 
@@ -77,7 +79,7 @@ def find_coordinates(features: Tensor, triples: Tensor, count: int | None = None
     most = min(MOST_COORDINATES, max(2, round(math.log2(rows / 64))))
     known, news = features[:, :0], features[:, :0]
     left, signal = features, features.T @ features / rows
-    smooth_enough, found = 0.0, None
+    smooth_enough, found, bold = 0.0, None, []
     while known.shape[1] < (count or most):
         if known.shape[1]:
             left = _unexplained(features, known, sample)
@@ -88,7 +90,7 @@ def find_coordinates(features: Tensor, triples: Tensor, count: int | None = None
         strength = (signal @ directions * directions).sum(0)
         smoothness = strength / (roughness @ directions * directions).sum(0).clamp(min=1e-30)
         # A faint pattern must be clearly smooth, or it is more likely a flaw of the camera.
-        usable = (smoothness > torch.where(strength > 0.03, 2.0, smooth_enough)) & (strength > 1e-6)
+        usable = (smoothness > torch.where(strength > BOLD, 2.0, smooth_enough)) & (strength > 1e-6)
         usable &= strength > 0.5 * (left @ directions).var(0)
         if not known.shape[1]:
             smooth_enough = float((smoothness[0] ** (1 / 3)).clamp(6, 12))
@@ -102,6 +104,9 @@ def find_coordinates(features: Tensor, triples: Tensor, count: int | None = None
         guess = guess - known @ (known.T @ guess / rows)
         if strength[choice] < 0.02 * guess.var():
             guess = new  # the linear feature is nearly all old news
+        bold.append(bool(strength[choice] > BOLD))
         known = torch.column_stack([known, guess / guess.std().clamp(min=1e-12)])
         news = torch.column_stack([news, new / new.std().clamp(min=1e-12)])
-    return Coordinates(known.float(), news.float(), found or known.shape[1])
+    return Coordinates(
+        known.float(), news.float(), torch.tensor(all(bold)), found or known.shape[1]
+    )

@@ -14,7 +14,8 @@ from latent_ssm.training.parallel import joined
 from latent_ssm.training.pool import Batch
 from latent_ssm.training.streams import Anchors
 
-ENCODER_LOSSES = {"imitation", "whitening", "retention", "contractive"}
+ANCHORED = {"imitation", "retention", "anchor"}
+ENCODER_LOSSES = {*ANCHORED, "whitening", "contractive"}
 NEED_EVERY_STATE = {"variance", "invariance", "covariance", "lipschitz"}
 NOISY_PIXELS = 0.06  # noise at which the contractive loss has a weight of one
 CONTRACTIVE_ROWS = 8  # its double backward pass is dear, so it sees part of the batch
@@ -28,7 +29,7 @@ class Objective(nn.Module):
         # Each head recovers what the survey found from the learned coordinates. That keeps every
         # moving part in them, and leaves their shape to the forecasts.
         self.heads = nn.ModuleDict()
-        for index, (_, guess, news) in anchors.items():
+        for index, (_, guess, news, _) in anchors.items():
             head = Corrected(guess.shape[1], 32, news.shape[1])
             head.linear.data.copy_(news.T @ guess / len(guess))
             self.heads[str(index)] = head.to(model.device)
@@ -49,7 +50,7 @@ class Objective(nn.Module):
         if "encoder" not in stage.trains or not self.model.learned_streams:
             idle |= ENCODER_LOSSES
         if not self.anchors:
-            idle |= {"imitation", "retention"}
+            idle |= ANCHORED
         # The contractive loss steadies the encoder of a noisy camera, and blurs a clean one.
         noise = max((stream.pixel_noise for stream in self.model.architecture.streams), default=0)
         usual = {"contractive": min(1.0, noise / NOISY_PIXELS) ** 2 * (noise > NOISY_PIXELS / 4)}
@@ -76,7 +77,7 @@ class Objective(nn.Module):
     def forward(self, batch: Batch, stage: Stage) -> tuple[Tensor, dict[str, Tensor]]:
         """The weighted sum, and each term."""
         weights = self.weights_of(stage)
-        terms = self._anchored(batch) if weights.keys() & {"imitation", "retention"} else {}
+        terms = self._anchored(batch) if weights.keys() & ANCHORED else {}
         if stage.horizon:
             terms |= self._latent(batch, stage, set(weights))
         if "decoder" in stage.trains:
@@ -124,11 +125,12 @@ class Objective(nn.Module):
         return terms
 
     def _anchored(self, batch: Batch) -> dict[str, Tensor]:
-        misses: dict[str, list[Tensor]] = {"imitation": [], "retention": []}
-        for index, (prepared, guess, news) in self.anchors.items():
+        misses: dict[str, list[Tensor]] = {name: [] for name in sorted(ANCHORED)}
+        for index, (prepared, guess, news, bold) in self.anchors.items():
             rows = batch.starts % len(prepared)
             codes = self.model.encoder.get_submodule(f"streams.{index}")(prepared[rows])
             misses["imitation"].append(codes - guess[rows])
+            misses["anchor"].append((codes - guess[rows]) * bold)
             misses["retention"].append(self.heads[str(index)](codes) - news[rows])
         return {name: joined(torch.cat(miss, 1)).square().mean() for name, miss in misses.items()}
 

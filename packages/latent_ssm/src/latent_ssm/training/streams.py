@@ -30,6 +30,7 @@ class Anchors(NamedTuple):
     prepared: Tensor  # [A, ...]
     guess: Tensor  # [A, q]
     news: Tensor  # [A, q]
+    bold: Tensor  # []
 
 
 class Reading(NamedTuple):
@@ -90,7 +91,7 @@ def read_sensors(sample: Trajectories, index: int) -> Reading:
     fixed = columns_of(stream)
     fixed.fit(readings)
     codes = fixed(readings)
-    return Reading(fixed, codes, Coordinates(codes, codes, fixed.size))
+    return Reading(fixed, codes, Coordinates(codes, codes, torch.tensor(True), fixed.size))
 
 
 def encoding_of(stream: Stream, reading: Reading, custom: nn.Module | None) -> StreamEncoding:
@@ -128,11 +129,11 @@ def fit_stream(
     if model.observer is None or index not in model.learned_streams:
         return None
     encoder: StreamEncoder = model.encoder.streams[index]  # type: ignore[assignment, index]
-    guess, news, _ = reading.coordinates
+    guess, news, bold, _ = reading.coordinates
     if encoder.custom is None and encoder.head is not None:
         features = reading.features.double()
         gram = features.T @ features + 1e-4 * len(rows) * torch.eye(features.shape[1])
         encoder.head.linear.copy_(torch.linalg.solve(gram, features.T @ guess.double()).T)
-        return Anchors(reading.features, guess, news)
+        return Anchors(reading.features, guess, news, bold)
     chosen = _spread_over(len(rows), int(np.prod(stream.shape)))
-    return Anchors(_pick(sample, stream, rows[chosen], preparer), guess[chosen], news[chosen])
+    return Anchors(_pick(sample, stream, rows[chosen], preparer), guess[chosen], news[chosen], bold)
