@@ -1,7 +1,8 @@
 """The one training loop: stages, validation, the best model, recovery and checkpoints."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -24,6 +25,7 @@ MOST_RECOVERIES = 4
 DIVERGED = 5.0  # forecasts this many times worse than holding still
 PARTING_DECODER_STEPS = 300
 DECODER_SAMPLE = 2000
+SERIAL_VALUES = 128 * 256  # in one layer's output for a batch
 
 
 class Trainer:
@@ -60,7 +62,8 @@ class Trainer:
         """Train to the end of the budget, or until `interrupted`, and leave the best weights."""
         schedule, at = self.schedule, self.schedule.at
         while at.stage < len(schedule.stages) and self.stopped is None:
-            self._run_stage(schedule.stages[at.stage], interrupted)
+            with self._threads_for(schedule.stages[at.stage]):
+                self._run_stage(schedule.stages[at.stage], interrupted)
             schedule.end_stage()
         # A run cut short still needs a decoder to be of use. No checkpoint sees these steps.
         self.folder = None
@@ -68,6 +71,18 @@ class Trainer:
             if "decoder" in schedule.stages[at.stage].trains:
                 self._run_stage(schedule.stages[at.stage], lambda: False, PARTING_DECODER_STEPS)
             schedule.end_stage()
+
+    @contextmanager
+    def _threads_for(self, stage: Stage) -> Iterator[None]:
+        """One thread for small MLPs: more would only wait for each other."""
+        plan, threads = self.model.architecture, torch.get_num_threads()
+        built_in = plan.streams and all(stream.kind != "custom" for stream in plan.streams)
+        small = stage.horizon and built_in and plan.width * stage.batch_size <= SERIAL_VALUES
+        torch.set_num_threads(1 if small else threads)
+        try:
+            yield
+        finally:
+            torch.set_num_threads(threads)
 
     def _run_stage(self, stage: Stage, interrupted: Callable[[], bool], steps: int = 0) -> None:
         schedule, at, feed = self.schedule, self.schedule.at, self.training
