@@ -19,6 +19,10 @@ def test_steps_alone_set_no_time_limit():
     assert Config(steps=5, minutes=1).minutes == 1
 
 
+def test_letter_case_does_not_matter_in_a_choice():
+    assert Config(preset="Paper", solver="RK4") == Config(preset="paper")
+
+
 def test_losses_are_laid_over_the_preset():
     losses = Config(preset="paper", losses={"lipschitz": 0}).losses
     assert (losses["lipschitz"], losses["variance"]) == (0, 1)

@@ -134,6 +134,7 @@ class Config(Settings):
             close = difflib.get_close_matches(key.lower(), type(self).model_fields, 1)
             hint = f"Did you mean {close[0]!r}?" if close else "See docs/configuration.md."
             raise ConfigError(f"Unknown config key {key!r}. {hint}")
+        settings = {k: v.lower() if isinstance(v, str) else v for k, v in settings.items()}
         preset = PRESETS.get(str(settings.get("preset", "default")), {})
         merged = preset | {key: value for key, value in settings.items() if value is not None}
         budget = {key: settings.get(key) for key in ("minutes", "steps")}
