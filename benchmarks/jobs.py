@@ -90,6 +90,7 @@ def train_and_score(
         return {"curve": [{"seconds": job.seconds, "scores": {}}], "failure": str(error)}
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # kB, but bytes on macOS
     return {
+        "steps": getattr(models[-1][1], "metrics", {}).get("steps"),  # ours; shows a slowed machine
         "wall_seconds": time.perf_counter() - began,
         "peak_mb": peak * (1 if sys.platform == "darwin" else 1024) / 1e6,
         "curve": [{"seconds": seconds, "scores": score(model)} for seconds, model in models],
