@@ -92,8 +92,8 @@ def test_the_best_model_on_validation_is_kept(spring_log, monkeypatch):
     monkeypatch.setattr("latent_ssm.training.objective.Objective.score", score)
     stage = PRESETS["default"]["stages"][1]
     model = fit(spring_log, stages=[stage])
-    assert not differing(model, seen[2])
-    assert differing(model, seen[-1])
+    assert differing(model, seen[2]) == ["bounds"]  # these are set after the last step
+    assert "field.linear" in differing(model, seen[-1])
 
 
 def test_data_on_disk_trains_the_same_through_changing_pools(spring_film, tmp_path, monkeypatch):

@@ -18,6 +18,7 @@ from latent_ssm.nn.readout import Readout
 
 READOUT_STEPS = 600
 RUNAWAY = 100.0  # times the largest state that the data shows
+MOST_HELD = 0.25  # of the forecasts may end at the model's bounds before they count as diverged
 
 
 @torch.no_grad()
@@ -80,6 +81,9 @@ def _evaluate(model: LatentSSM, data: Trajectories) -> Evaluation:
     simulation = simulate(model, held, trained)
     bound = RUNAWAY * max(1.0, float(sample.states.abs().max()))
     diverged_share = float((~(path.abs() < bound)).flatten(1).any(1).float().mean())
+    low, high = model.bounds.to(path.device)
+    held_share = float(((path <= low) | (path >= high)).flatten(1).any(1).float().mean())
+    diverged_share = max(diverged_share, held_share * (held_share > MOST_HELD))
     seconds = np.median(held.time[sample.rows[:, 1:]] - held.time[sample.rows[:, :1]], axis=0)
     verdict = judge(
         found,

@@ -35,13 +35,14 @@ def integrate(field: Field, state: Tensor, dt: Tensor, solver: str, substeps: in
     from torchdiffeq import odeint  # imports SciPy, which the fixed-step solvers need not wait for
 
     # Time runs from 0 to 1 in units of each column's own dt, so one call serves uneven steps.
+    ends = torch.tensor([0.0, 1.0], device=state.device)
     path: Tensor = odeint(
         lambda _, now: field(now) * dt,
         state,
-        torch.tensor([0.0, 1.0], device=state.device),
+        ends,
         rtol=1e-5,
         atol=1e-6,
         method=solver,
-        options={"dtype": state.dtype},
+        options={"dtype": state.dtype, "step_t": ends[1:]},  # land on the end, not interpolate
     )
     return path[-1]
