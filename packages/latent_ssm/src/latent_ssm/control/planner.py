@@ -22,6 +22,7 @@ NEAR_STEPS = 8
 FAR_STEPS = 30
 REACHED = 0.3  # of the coordinates' spread: a short plan that ends this close will do
 SMOOTHNESS = 0.01  # the price of changing the action by its spread, in the same unit
+SPEEDING = 20.0  # the price of a step at twice the speeds that the data shows
 MOST_STEPS = 1000
 MOST_CANDIDATES = 100_000
 EMBED_ROWS = 256
@@ -72,6 +73,9 @@ class Planner(Controller):
         self.step_seconds = max(self.dt, plan.knot_dt)
         self._substeps = math.ceil(model.substeps_for(self.step_seconds) / plan.substeps)
         self._spread, self._cost, self._seed = checks.coordinate_spread(model), cost, seed
+        self._velocities = slice(plan.coordinates, min(2 * plan.coordinates, plan.state_size))
+        seen = model.samples["states"][:, self._velocities].abs().sort(0).values
+        self._speeds = seen[int(0.995 * (len(seen) - 1))]
         if goal is not None:
             self.set_goal(goal)
         if reference is not None:
@@ -125,7 +129,9 @@ class Planner(Controller):
             # Unsquared distances keep pulling near the target. Late steps count most, so that a
             # plan may first move away.
             weights = torch.linspace(0.2, 1, plans.shape[1])
-            costs = self._distances(states) @ weights
+            # The model is untrained at higher speeds, and a search would exploit its errors there.
+            speeds = states[..., self._velocities].abs() / self._speeds.clamp(min=1e-3)
+            costs = self._distances(states) @ weights + SPEEDING * (speeds - 1).relu().sum((1, 2))
             if not self._search.discrete:
                 changes = plans.diff(dim=1) / self.model.actions.scale
                 costs = costs + SMOOTHNESS * changes.square().sum((1, 2))
