@@ -1,3 +1,4 @@
+import html
 import json
 import shlex
 import signal
@@ -58,7 +59,8 @@ def test_the_chain_needs_no_paths():
     assert figures["scope"]["part"] == "validation"
     assert not figures["verdict"]["passed"]
     assert [curve["name"] for curve in figures["curves"]][:3] == ["theta", "theta_dot", "frames"]
-    assert figures["verdict"]["headline"] in Path("runs/pendulum/report.html").read_text()
+    page = html.unescape(Path("runs/pendulum/report.html").read_text())
+    assert figures["verdict"]["headline"] in page
 
 
 @pytest.mark.parametrize(
