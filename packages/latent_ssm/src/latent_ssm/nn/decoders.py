@@ -15,7 +15,7 @@ from latent_ssm.nn.encoders import (
     paper_grid,
 )
 from latent_ssm.nn.images import Frames
-from latent_ssm.nn.layers import mlp
+from latent_ssm.nn.layers import mlp, ridge
 
 DECODER_VALUES = 128 * 128  # larger frames are decoded at this size, and then enlarged
 
@@ -54,9 +54,8 @@ class BasisDecoder(nn.Module):
         scores, spread, directions = torch.svd_lowrank(rows - rows.mean(0), rank, niter=1)
         unit = spread[0].clamp(min=1e-9) / len(rows) ** 0.5
         self.basis[:rank] = directions.T * unit
-        gram = features.T @ features + (1 + 1e-4 * len(rows)) * torch.eye(features.shape[1])
         weights = (scores * spread / unit).double()
-        self.guess[:, :rank] = torch.linalg.solve(gram, features.T @ weights)
+        self.guess[:, :rank] = ridge(features, weights, 1 + 1e-4 * len(rows))
 
     def forward(self, codes: Tensor) -> Tensor:
         features = self._features(codes)

@@ -20,6 +20,12 @@ def mlp(*widths: int, quiet: bool = False) -> nn.Sequential:
     )
 
 
+def ridge(features: Tensor, targets: Tensor, penalty: float) -> Tensor:
+    """The weights [K, T] of a ridge regression from features [N, K] to targets [N, T]."""
+    gram = features.T @ features + penalty * torch.eye(features.shape[1])
+    return torch.linalg.solve(gram, features.T @ targets)
+
+
 class Corrected(nn.Module):
     """A linear map plus a quiet MLP: precise where the truth is nearly linear."""
 

@@ -11,6 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from latent_ssm.nn.layers import ridge
+
 MOST_COORDINATES = 6
 FEATURES = 48
 SAMPLE = 3000
@@ -35,8 +37,7 @@ def _unexplained(features: Tensor, known: Tensor, sample: Tensor) -> Tensor:
     width = 3 * distance.max().clamp(min=1e-3)
     bumps = (-0.5 * (torch.cdist(known, points[centres]) / width) ** 2).exp()
     basis = torch.cat([bumps, known, torch.ones(len(known), 1)], 1)
-    gram = basis.T @ basis + 1e-6 * len(basis) * torch.eye(basis.shape[1])
-    left: Tensor = features - basis @ torch.linalg.solve(gram, basis.T @ features)
+    left: Tensor = features - basis @ ridge(basis, features, 1e-6 * len(basis))
     size = left.norm(dim=1, keepdim=True).clamp(min=1e-12)
     return left * (size.quantile(0.98) / size).clamp(max=1)  # a few odd frames must not lead
 
@@ -59,8 +60,8 @@ def _smoothest(signal: Tensor, roughness: Tensor) -> Tensor:
     strongest = torch.linalg.eigh(signal)[1][:, -1]
     floor = strongest @ roughness @ strongest + 1e-9 * roughness.trace() + 1e-30
     directions = []
-    for ridge in RIDGES:
-        factor = torch.linalg.cholesky(roughness + ridge * floor * torch.eye(len(signal)))
+    for penalty in RIDGES:
+        factor = torch.linalg.cholesky(roughness + penalty * floor * torch.eye(len(signal)))
         whiten = torch.linalg.inv(factor)
         directions.append(whiten.T @ torch.linalg.eigh(whiten @ signal @ whiten.T)[1][:, -1])
     return torch.nn.functional.normalize(torch.stack(directions, 1), dim=0)

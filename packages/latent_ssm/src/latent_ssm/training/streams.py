@@ -14,7 +14,7 @@ from latent_ssm.errors import ConfigError, DataError
 from latent_ssm.model import LatentSSM
 from latent_ssm.nn.encoders import ENCODER_PIXELS, ImageFeatures, StreamEncoder, columns_of
 from latent_ssm.nn.images import Frames
-from latent_ssm.nn.layers import Columns
+from latent_ssm.nn.layers import Columns, ridge
 from latent_ssm.training import backgrounds
 from latent_ssm.training.coordinates import Coordinates, find_coordinates
 from latent_ssm.training.pool import Knots, map_rows
@@ -131,9 +131,8 @@ def fit_stream(
     encoder: StreamEncoder = model.encoder.streams[index]  # type: ignore[assignment, index]
     guess, news, bold, _ = reading.coordinates
     if encoder.custom is None and encoder.head is not None:
-        features = reading.features.double()
-        gram = features.T @ features + 1e-4 * len(rows) * torch.eye(features.shape[1])
-        encoder.head.linear.copy_(torch.linalg.solve(gram, features.T @ guess.double()).T)
+        weights = ridge(reading.features.double(), guess.double(), 1e-4 * len(rows))
+        encoder.head.linear.copy_(weights.T)
         return Anchors(reading.features, guess, news, bold)
     chosen = _spread_over(len(rows), int(np.prod(stream.shape)))
     return Anchors(_pick(sample, stream, rows[chosen], preparer), guess[chosen], news[chosen], bold)
