@@ -35,6 +35,7 @@ def build(a, b, *, discrete=False, hidden=0, stride=1, process=0.0, noise=0.0, f
         knot_dt=DT,
         uneven=False,
         width=4,
+        plain=True,
         solver="rk4",
         substeps=2,
         decoder=False,

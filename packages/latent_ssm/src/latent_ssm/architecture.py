@@ -31,6 +31,7 @@ class Architecture(Settings):
     knot_dt: float = Field(gt=0)  # usual seconds between knots
     uneven: bool
     width: Size
+    plain: bool  # whether the default field and observer go without products
     solver: Solver
     substeps: int = Field(ge=1, le=64)  # solver steps in knot_dt
     decoder: bool

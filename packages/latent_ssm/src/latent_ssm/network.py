@@ -1,6 +1,5 @@
 """The model as pure tensor functions. `LatentSSM` adds checks and NumPy around it."""
 
-import math
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -11,7 +10,7 @@ from latent_ssm.data.description import Description
 from latent_ssm.nn.decoders import BasisDecoder, PaperDecoder
 from latent_ssm.nn.encoders import CoordinateEncoder, Observer, PaperEncoder, StreamEncoder
 from latent_ssm.nn.fields import PaperField, StructuredField
-from latent_ssm.nn.layers import Columns, Standardise, mlp
+from latent_ssm.nn.layers import Columns, Standardise, mlp, no_limits
 from latent_ssm.nn.solvers import integrate
 from latent_ssm.nn.thinning import merge_steps, strides_for
 
@@ -23,7 +22,7 @@ class Network(nn.Module):
 
     action_low: Tensor
     action_high: Tensor
-    bounds: Tensor  # [2, D]: far outside anything seen, where a runaway forecast is held
+    bounds: Tensor  # [2, D]: where a sensor saturates, or else where a runaway forecast is held
 
     def __init__(
         self,
@@ -43,22 +42,20 @@ class Network(nn.Module):
             self.encoder = CoordinateEncoder(
                 [StreamEncoder(stream, how, encoders.get(stream.name)) for stream, how in pairs]
             )
-            self.observer = Observer(
-                plan.coordinates, plan.hidden_states, inputs, plan.knots, plan.width, plan.uneven
-            )
+            self.observer = Observer(plan, inputs)
         self.field: StructuredField | PaperField = (
             PaperField(
                 plan.state_size, inputs, plan.width, self.encoder.centre, self.encoder.spread
             )
             if plan.field == "paper"
-            else StructuredField(plan.coordinates, plan.hidden_states, inputs, plan.width)
+            else StructuredField(
+                plan.coordinates, plan.hidden_states, inputs, plan.width, plan.plain
+            )
         )
         self.actions = Standardise(inputs)
         self.register_buffer("action_low", torch.zeros(inputs))
         self.register_buffer("action_high", torch.zeros(inputs))
-        self.register_buffer(
-            "bounds", torch.tensor([[-math.inf], [math.inf]]).repeat(1, plan.state_size)
-        )
+        self.register_buffer("bounds", no_limits(plan.state_size))
         self.decoders = nn.ModuleDict(
             {str(i): self._decoder(i) for i in self.learned_streams if plan.decoder}
         )
@@ -84,6 +81,14 @@ class Network(nn.Module):
             return range(self.architecture.coordinates)
         return range(sum(sizes[:stream]), sum(sizes[: stream + 1]))
 
+    def sensor_limits(self) -> Tensor:
+        """[2, D], on the CPU: where the coordinates of sensors saturate, or else infinity."""
+        limits = no_limits(self.architecture.state_size)
+        for index, preparer in enumerate(self.encoder.preparers):
+            if isinstance(preparer, Columns) and index not in self.learned_streams:
+                limits[:, self.coordinates_of(index)] = preparer.code_limits().cpu()
+        return limits
+
     def prepare(self, observations: Sequence[Tensor]) -> list[Tensor]:
         """The fixed part of encoding, on observations [N, ...]."""
         return [
@@ -100,7 +105,7 @@ class Network(nn.Module):
         """The state [B, D] from the coordinates of the knots, and the steps between them."""
         if self.observer is None:
             return codes[:, -1]
-        state: Tensor = self.observer(codes, self.actions(actions), dts, self.architecture.knot_dt)
+        state: Tensor = self.observer(codes, self.actions(actions), dts)
         return state
 
     def infer(self, observations: Sequence[Tensor], actions: Tensor, dts: Tensor) -> Tensor:
@@ -132,7 +137,7 @@ class Network(nn.Module):
             return field(state.T).T + self.encoder.centre
         method = (solver or plan.solver, substeps or plan.substeps)
         moved = integrate(field, state.T.contiguous(), dt / self.field.time_unit, *method).T
-        return moved if self.field.training else moved.clamp(self.bounds[0], self.bounds[1])
+        return moved.clamp(self.bounds[0], self.bounds[1])
 
     def step(
         self, state: Tensor, action: Tensor, dt: Tensor, substeps: int | None = None

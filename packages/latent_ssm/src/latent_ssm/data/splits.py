@@ -11,6 +11,8 @@ from latent_ssm.data.trajectories import Trajectories
 TrainedParts = dict[str, list[tuple[int, int]]]
 MIN_EPISODES_TO_SPLIT = 8
 MOST_BLOCKS = 20
+MOST_RANGE_ROWS = 5000
+LITTLE_NOVELTY = 0.02
 
 
 def find_gaps(times: np.ndarray) -> np.ndarray:
@@ -46,21 +48,30 @@ def split(data: Trajectories, fraction: float, window: int) -> tuple[Trajectorie
         return _split_episodes(data, fraction)
     training, validation = [], []
     for (start, stop), count in zip(data.spans.tolist(), held.tolist(), strict=True):
-        first = _lively_block(data, start, stop, count, window) if count else stop
+        first = _held_block(data, start, stop, count, window) if count else stop
         validation.append((first, first + count))
         training += [(start, first), (first + count, stop)]
     kept, held_out = ([(a, b) for a, b in spans if b > a] for spans in (training, validation))
     return data.select(kept), data.select(held_out)
 
 
-def _lively_block(data: Trajectories, start: int, stop: int, count: int, window: int) -> int:
-    """The first row of an episode's last block of `count` rows in which the machine moves.
+def _held_block(data: Trajectories, start: int, stop: int, count: int, window: int) -> int:
+    """The first row of an episode's last block of `count` rows that suits validation.
 
-    Logs often end at rest, and a block at rest cannot tell a good model from a bad one.
+    Logs often end at rest, and a block at rest cannot tell a good model from a bad one. A block
+    with the only visit to some range of an input or a sensor is better learned from.
     """
     firsts = np.arange(stop - count, start + window - 1, -count)[:MOST_BLOCKS]
-    rows = firsts[:, None] + np.linspace(0, count - 1, 8).astype(int)
-    motion = np.zeros(len(firsts))
+    motion = _motion(data, firsts[:, None] + np.linspace(0, count - 1, 8).astype(int))
+    novelty = np.where(
+        motion >= 0.3 * motion.mean(), _novelty(data, start, stop, firsts, count), np.inf
+    )
+    return int(firsts[np.argmax(novelty <= novelty.min() + LITTLE_NOVELTY)])
+
+
+def _motion(data: Trajectories, rows: np.ndarray) -> np.ndarray:
+    """[blocks]: how much the observations change along `rows` [blocks, n], relative to usual."""
+    motion = np.zeros(len(rows))
     for values in data.streams.values():
         thin = 1 + int(np.prod(values.shape[1:])) // 4096
         shown = np.array(
@@ -68,7 +79,20 @@ def _lively_block(data: Trajectories, start: int, stop: int, count: int, window:
         )
         moves = np.abs(np.diff(shown, axis=1)).mean(1)  # [blocks, values]
         motion += (moves / (moves.mean(0) + 1e-12)).mean(1)
-    return int(firsts[np.argmax(motion >= 0.3 * motion.mean())])
+    return motion
+
+
+def _novelty(
+    data: Trajectories, start: int, stop: int, firsts: np.ndarray, count: int
+) -> np.ndarray:
+    """[blocks]: the largest share of an input's or a sensor's range that each alone covers."""
+    shown = slice(start, stop - 1, 1 + (stop - start) // MOST_RANGE_ROWS)
+    rows = np.arange(start, stop - 1, shown.step)
+    signals = [values for values in data.streams.values() if len(values.shape) == 2]
+    columns = np.column_stack([values[shown] for values in (data.actions, *signals)]).astype(float)
+    rests = (columns[(rows < first) | (rows >= first + count)] for first in firsts)
+    lost = np.ptp(columns, axis=0) - [np.ptp(rest, axis=0) for rest in rests]
+    return np.asarray((lost / (np.ptp(columns, axis=0) + 1e-30)).max(1, initial=0))
 
 
 def _split_episodes(data: Trajectories, fraction: float) -> tuple[Trajectories, Trajectories]:

@@ -82,7 +82,9 @@ def _evaluate(model: LatentSSM, data: Trajectories) -> Evaluation:
     bound = RUNAWAY * max(1.0, float(sample.states.abs().max()))
     diverged_share = float((~(path.abs() < bound)).flatten(1).any(1).float().mean())
     low, high = model.bounds.to(path.device)
-    held_share = float(((path <= low) | (path >= high)).flatten(1).any(1).float().mean())
+    # A saturated sensor's coordinate rightly rests at its bound.
+    outside = ((path <= low) | (path >= high)) & model.sensor_limits().isinf().all(0)
+    held_share = float(outside.flatten(1).any(1).float().mean())
     diverged_share = max(diverged_share, held_share * (held_share > MOST_HELD))
     seconds = np.median(held.time[sample.rows[:, 1:]] - held.time[sample.rows[:, :1]], axis=0)
     verdict = judge(

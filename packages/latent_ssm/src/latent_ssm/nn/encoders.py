@@ -8,11 +8,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from latent_ssm.architecture import StreamEncoding
+from latent_ssm.architecture import Architecture, StreamEncoding
 from latent_ssm.data.description import MAX_IMAGE_SIDE, Stream
 from latent_ssm.nn.fields import DROPOUT
 from latent_ssm.nn.images import ForegroundMask, Frames, Moments
-from latent_ssm.nn.layers import Columns, Corrected, Gated, mlp
+from latent_ssm.nn.layers import Columns, Corrected, Residual, mlp
 
 ENCODER_PIXELS = 64 * 64
 PAPER_CHANNELS = (16, 32, 32)
@@ -154,24 +154,22 @@ class Observer(nn.Module):
 
     rates: Tensor
 
-    def __init__(
-        self, coordinates: int, hidden: int, inputs: int, knots: int, width: int, timed: bool
-    ) -> None:
+    def __init__(self, plan: Architecture, inputs: int) -> None:
         super().__init__()
-        self.timed = timed
-        size, steps = 2 * coordinates + hidden, knots - 1
-        features = coordinates + steps * (coordinates + inputs + timed)
+        self.timed, self.usual_dt = plan.uneven, plan.knot_dt
+        coordinates, knots, size = plan.coordinates, plan.knots, plan.state_size
+        features = coordinates + (knots - 1) * (coordinates + inputs + self.timed)
         start = torch.zeros(size, features)
         start[: 2 * coordinates, : 2 * coordinates] = torch.eye(2 * coordinates)
-        for lag in range(hidden if inputs else 0):
+        for lag in range(plan.hidden_states if inputs else 0):
             start[2 * coordinates + lag, knots * coordinates + lag % inputs] = 1
         self.linear = nn.Parameter(start)
-        self.network = Gated(features, width, size)
+        self.network = Residual(features, plan.width, size, gated=not plan.plain)
         self.register_buffer("rates", torch.ones(coordinates))  # q' per second at v = 1
 
-    def forward(self, codes: Tensor, actions: Tensor, dts: Tensor, usual_dt: float) -> Tensor:
+    def forward(self, codes: Tensor, actions: Tensor, dts: Tensor) -> Tensor:
         """[B, n, Q], standardised [B, n - 1, m] and seconds [B, n - 1] -> [B, D]."""
         velocities = (codes[:, 1:] - codes[:, :-1]) / (dts[..., None] * self.rates)
         parts = [codes[:, -1], velocities.flip(1).flatten(1), actions.flip(1).flatten(1)]
-        features = torch.cat([*parts, (dts / usual_dt).log()] if self.timed else parts, -1)
+        features = torch.cat([*parts, (dts / self.usual_dt).log()] if self.timed else parts, -1)
         return torch.addmm(self.network.on_columns()(features.T), self.linear, features.T).T

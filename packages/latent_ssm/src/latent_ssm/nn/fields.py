@@ -7,7 +7,7 @@ in units of `time_unit` seconds, in which the state changes by about one.
 import torch
 from torch import Tensor, nn
 
-from latent_ssm.nn.layers import Gated, mlp
+from latent_ssm.nn.layers import Residual, mlp
 from latent_ssm.nn.solvers import Field
 
 DROPOUT = 0.001  # the paper gives no rate, and more is noise in the targets
@@ -17,21 +17,26 @@ class StructuredField(nn.Module):
     """s' = A s + B d + G(s) d, for the state s = (q, v, z) and the drive d = (1, u, φ(u)).
 
     A and B start as q' = v, with z a chain of lags on u. All of it is then free to learn, so
-    first-order systems and delays fit too. φ lets inputs act nonlinearly.
+    first-order systems and delays fit too. φ lets inputs act nonlinearly. A `plain` field has
+    one network g(s, u) for G(s) d, whose products stray far where there is no data.
     """
 
     time_unit: Tensor
     gain: Tensor
 
-    def __init__(self, coordinates: int, hidden: int, inputs: int, width: int) -> None:
+    def __init__(self, coordinates: int, hidden: int, inputs: int, width: int, plain: bool) -> None:
         super().__init__()
-        size, bends = 2 * coordinates + hidden, min(inputs, 2)
-        self.coordinates, self.inputs = coordinates, inputs
-        self.bend = mlp(inputs, 16, bends) if inputs else None
+        size, bends = 2 * coordinates + hidden, 0 if plain else min(inputs, 2)
+        self.coordinates, self.inputs, self.plain = coordinates, inputs, plain
+        self.bend = mlp(inputs, 16, bends) if bends else None
         drives = 1 + inputs + bends
         self.linear = nn.Parameter(torch.zeros(size, size))
         self.forcing = nn.Parameter(torch.zeros(size, drives))
-        self.network = Gated(size, width, drives * size)
+        self.network = (
+            Residual(size + inputs, width, size, gated=False)
+            if plain
+            else Residual(size, width, drives * size, gated=True)
+        )
         self.register_buffer("time_unit", torch.ones(()))
         gain = torch.ones(size, 1)
         gain[:coordinates] = 0.1  # leave q' = v unless the data insists
@@ -62,8 +67,12 @@ class StructuredField(nn.Module):
         network, matrix, gain = self.network.on_columns(), self.linear, self.gain
 
         def field(state: Tensor) -> Tensor:
-            columns = network(state).view(weights.shape[0], state.shape[0], -1)  # G: [d, D, B]
-            return torch.addmm(forced, matrix, state).addcmul((columns * weights).sum(0), gain)
+            if self.plain:
+                learned = network(torch.cat([state, weights[1:, 0]]))
+            else:
+                columns = network(state).view(weights.shape[0], state.shape[0], -1)  # [d, D, B]
+                learned = (columns * weights).sum(0)
+            return torch.addmm(forced, matrix, state).addcmul(learned, gain)
 
         return field
 

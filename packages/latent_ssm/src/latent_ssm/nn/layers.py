@@ -26,6 +26,11 @@ def ridge(features: Tensor, targets: Tensor, penalty: float) -> Tensor:
     return torch.linalg.solve(gram, features.T @ targets)
 
 
+def no_limits(size: int) -> Tensor:
+    """Lower and upper limits [2, size] that hold nothing back."""
+    return torch.tensor([[-math.inf], [math.inf]]).repeat(1, size)
+
+
 class Corrected(nn.Module):
     """A linear map plus a quiet MLP: precise where the truth is nearly linear."""
 
@@ -38,15 +43,20 @@ class Corrected(nn.Module):
         return values @ self.linear.T + self.correction(values)
 
 
-class Gated(nn.Module):
-    """Two SwiGLU layers that start at zero. Their products suit the v² and x·v terms of physics."""
+class Residual(nn.Module):
+    """Two hidden layers that start at zero, to add to a linear model.
+
+    The products of `gated` (SwiGLU) layers suit the v² and x·v terms of physics. Plain SiLU layers
+    are less precise, but stray less where there is no data.
+    """
 
     LIMIT = 8.0  # products grow fast, so inputs far outside the data are held here
 
-    def __init__(self, inputs: int, width: int, outputs: int) -> None:
+    def __init__(self, inputs: int, width: int, outputs: int, gated: bool) -> None:
         super().__init__()
-        self.first = nn.Linear(inputs, 2 * width)
-        self.second = nn.Linear(width, 2 * width)
+        self.gated = gated
+        self.first = nn.Linear(inputs, (1 + gated) * width)
+        self.second = nn.Linear(width, (1 + gated) * width)
         self.last = nn.Linear(width, outputs)
         nn.init.zeros_(self.last.weight)
         nn.init.zeros_(self.last.bias)
@@ -57,15 +67,20 @@ class Gated(nn.Module):
         With so few features, a batch along the last axis runs a quarter faster on a CPU.
         """
         *hidden, last = [(x.bias[:, None], x.weight) for x in (self.first, self.second, self.last)]
+        activation = _swiglu if self.gated else silu
 
         def network(values: Tensor) -> Tensor:
             values = hardtanh(values, -self.LIMIT, self.LIMIT)
             for layer in hidden:
-                gate, signal = torch.addmm(*layer, values).chunk(2)
-                values = silu(gate) * signal
+                values = activation(torch.addmm(*layer, values))
             return torch.addmm(*last, values)
 
         return network
+
+
+def _swiglu(values: Tensor) -> Tensor:
+    gate, signal = values.chunk(2)
+    return silu(gate) * signal
 
 
 class Standardise(nn.Module):
@@ -116,9 +131,7 @@ class Columns(nn.Module):
         self.register_buffer("radians", radians, persistent=False)  # per user's unit
         self.register_buffer("centre", torch.zeros(len(angles)))  # half a turn for 0 to 360
         self.standardise = Standardise(self.size)
-        self.register_buffer(
-            "limits", torch.tensor([[-math.inf], [math.inf]]).repeat(1, len(plain))
-        )
+        self.register_buffer("limits", no_limits(len(plain)))
 
     def _unwrapped(self, values: Tensor) -> Tensor:
         if not len(self.angles):
@@ -136,6 +149,11 @@ class Columns(nn.Module):
         near_end = ((plain - ends).abs() <= 0.02 * (ends[1] - ends[0])).sum(1)
         piled = (at_end > max(10, 0.01 * len(rows))) & (at_end > 0.6 * near_end)
         self.limits.copy_(torch.where(piled, ends[:, 0], self.limits))
+
+    def code_limits(self) -> Tensor:
+        """[2, size]: `limits`, standardised."""
+        free = no_limits(2 * len(self.angles)).to(self.limits)
+        return self.standardise(torch.cat([self.limits, free], 1))
 
     def forward(self, values: Tensor) -> Tensor:
         return self.standardise(self._unwrapped(values))

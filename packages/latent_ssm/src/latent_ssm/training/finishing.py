@@ -35,7 +35,7 @@ def finish(objective: Objective, training: Feed, validation: Feed, readout_steps
     assert held.codes is not None
     states = objective.states(batch, batch.codes, slice(0, 1))[:, 0].cpu()
     _refuse_collapse(states, batch.codes)
-    model.bounds.copy_(_bounds(model, states))
+    model.bounds.copy_(_bounds(model, states).clamp(*model.sensor_limits()))
     kept = slice(None, None, -(-len(states) // KEPT_STATES))
     model.samples = {
         "states": states[kept].clone(),

@@ -17,10 +17,11 @@ from latent_ssm.training import parallel
 from latent_ssm.training.feed import Feed
 from latent_ssm.training.objective import Objective
 from latent_ssm.training.progress import Reporter
-from latent_ssm.training.schedule import Position, Schedule
+from latent_ssm.training.schedule import Position, Schedule, fitted_to
 from latent_ssm.training.stepping import Graphed, Step, make_step
 
 CHECKS_PER_STAGE = 20
+LEAST_WINDOWS = 4  # end to end, in validation data that chooses among checkpoints
 MOST_RECOVERIES = 4
 DIVERGED = 5.0  # forecasts this many times worse than holding still
 PARTING_DECODER_STEPS = 300
@@ -41,7 +42,7 @@ class Trainer:
         self.training, self.validation = feeds
         self.reporter, self.folder = reporter, folder
         stages = [
-            stage
+            stage if self.model.learned_streams else fitted_to(stage, self.training.data.steps)
             for stage in self.config.stages
             if objective.parameters_of(stage) and objective.weights_of(stage)
         ]
@@ -177,8 +178,10 @@ class Trainer:
             self.reporter.say(
                 "The loss diverged. Going back to the best model, with smaller steps."
             )
-        elif not judged or score <= at.best:
-            at.best, self.best = score if judged else at.best, self._weights()
+        elif not judged or (stage.horizon and self._validation_is_short()):
+            self.best = self._weights()
+        elif score <= at.best:
+            at.best, self.best = score, self._weights()
         point = {
             "stage": stage.name,
             "step": at.step,
@@ -190,6 +193,11 @@ class Trainer:
         self.reporter.update(point, schedule.done, schedule.seconds_left)
         self._train_mode(stage)
         return sound
+
+    def _validation_is_short(self) -> bool:
+        """A few forecasts favour a checkpoint by chance, and the last is then the better guess."""
+        plan, feed = self.model.architecture, self.validation
+        return feed.data.steps * plan.dt < LEAST_WINDOWS * feed.knots * plan.knot_dt
 
     @staticmethod
     def _worse_than_start(values: dict[str, float]) -> bool:

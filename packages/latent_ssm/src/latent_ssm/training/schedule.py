@@ -11,6 +11,16 @@ from latent_ssm.config import Config, Stage
 
 WARM_UP_STEPS = 30
 LEAST_STAGE_STEPS = 500  # an epoch limit never cuts a stage shorter than this
+SCARCE_STEPS = 2000  # a shorter recording is soon learned by heart
+SCARCE_BATCH, SCARCE_EPOCHS = 24, 16
+
+
+def fitted_to(stage: Stage, steps: int) -> Stage:
+    """On a short sensor log, small batches and few passes give forecasts that carry over better."""
+    if steps >= SCARCE_STEPS or not stage.horizon or stage.epochs is None:
+        return stage
+    batch_size, epochs = min(stage.batch_size, SCARCE_BATCH), min(stage.epochs, SCARCE_EPOCHS)
+    return stage.model_copy(update={"batch_size": batch_size, "epochs": epochs})
 
 
 class Position(BaseModel, ser_json_inf_nan="constants"):

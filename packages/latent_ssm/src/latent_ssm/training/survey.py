@@ -16,12 +16,12 @@ from latent_ssm.nn.layers import Standardise
 from latent_ssm.runs import RunRecord
 from latent_ssm.training import timescales
 from latent_ssm.training.pool import Knots, action_vectors, sample_stretches
+from latent_ssm.training.schedule import SCARCE_STEPS
 from latent_ssm.training.streams import Anchors, encoding_of, fit_stream, read_images, read_sensors
 
 SURVEY_FRAMES = 20_000
 SURVEY_READINGS = 200_000
 LEAST_KNOTS = 4
-SCARCE_STEPS = 2000  # a shorter recording gets a smaller model
 
 
 def _plan_time(
@@ -117,7 +117,8 @@ def survey(
         dt=sample.dt,
         knot_dt=knot_dt,
         uneven=bool(dts.std(correction=0) > 0.01 * knot_dt),
-        width=config.width or (16 if scarce else min(128, 32 + 8 * codes.shape[1])),
+        width=config.width or (32 if scarce else min(128, 32 + 8 * codes.shape[1])),
+        plain=scarce or not cameras,
         solver=config.solver,
         substeps=config.substeps or (2 if motion > 0.12 else 1),
         decoder=config.decoder,
@@ -137,4 +138,6 @@ def survey(
     if model.observer is not None:
         model.observer.rates.copy_(rates)
     anchors = {i: fit_stream(model, i, reading, sample) for i, reading in enumerate(readings)}
+    # A smooth field cannot learn a hard stop from a few visits, so it is built in.
+    model.bounds.copy_(model.sensor_limits())
     return model, {index: anchor for index, anchor in anchors.items() if anchor is not None}
