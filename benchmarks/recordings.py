@@ -22,6 +22,7 @@ UNITS = {
     "dfki": "RMSE of the angle, in radians",
     "gopro": "mean squared error of pixels from 0 to 1",
     "video-mp4": "mean angle error in degrees",
+    "video-tiny-mp4": "mean angle error in degrees",
     "video-hdf5": "mean angle error in degrees",
 }
 SENSOR_LOGS = ("disk", "tanks", "dfki")

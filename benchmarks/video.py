@@ -8,24 +8,31 @@ import av
 import numpy as np
 import pandas as pd
 
+import pendulum_env
 from benchmarks import jobs, scoring
 from benchmarks.jobs import Job, Result, Scores
 from benchmarks.systems import DATA_SEEDS, SYSTEMS, TRAINING_STEPS, dataset
 from latent_ssm import Trajectories
 from latent_ssm.data.readers import read
+from latent_ssm.files import replacing
 from latent_ssm.recording import generate_data
 
+SIDES = {"video-mp4": 256, "video-tiny-mp4": 64}  # pixels; both are imported at 64
+IMPORT = {"grey": True, "resize": 64}
 LOG_ROWS_PER_FRAME = 5
 QUALITY = "23"  # x264's default constant rate factor
 
 
-def write_video(data: Trajectories, path: Path) -> Path:
-    (frames,) = data.streams.values()
-    with av.open(path, "w") as file:
+def write_video(data: Trajectories, side: int, path: Path) -> Path:
+    """Film every row of `data`, unless that has been done."""
+    if path.exists():
+        return path
+    with replacing(path) as scratch, av.open(scratch, "w") as file:
         stream = file.add_stream("libx264", round(1 / data.dt), {"crf": QUALITY})
-        stream.height, stream.width = frames.shape[1:3]
-        for frame in frames[:]:
-            file.mux(stream.encode(av.VideoFrame.from_ndarray(frame[..., 0], "gray")))
+        stream.height = stream.width = side
+        for theta in data.labels[:, 0]:
+            frame = pendulum_env.draw(theta, side)[..., 0]
+            file.mux(stream.encode(av.VideoFrame.from_ndarray(frame, "gray")))
         file.mux(stream.encode())
     return path
 
@@ -37,38 +44,38 @@ def write_log(data: Trajectories, path: Path) -> Path:
     return path
 
 
-def filmed(data: Trajectories, folder: Path) -> Trajectories:
-    """The same episodes and labels, with frames that have been through the codec."""
-    (frames,) = read(
-        write_video(data, folder / "scored.mp4"), grey=True, cuts=False
-    ).streams.values()
-    (stream,) = data.description.streams
+def with_frames_of(filmed: Trajectories, data: Trajectories) -> Trajectories:
+    (frames,), (stream,) = filmed.streams.values(), data.description.streams
     assert len(frames) == len(data.time)
     return replace(data, streams={stream.name: frames})
 
 
 def work(job: Job, cache: Path) -> Result:
     """One unbroken take trains the model. It is then scored on frames of the kind it saw."""
+    side = SIDES.get(job.system)
+
+    def film(data: Trajectories, part: str) -> Path:
+        return write_video(data, side, cache / job.group / f"{job.system}-{part}.mp4")
+
     with tempfile.TemporaryDirectory() as scratch:
-        folder, compressed = Path(scratch), job.system == "video-mp4"
         take = generate_data(
-            folder / "take.h5",
+            Path(scratch) / "take.h5",
             policy="pid",
             env_args={"max_episode_steps": TRAINING_STEPS},
             steps=TRAINING_STEPS,
             seed=DATA_SEEDS[job.group] + 100,
         )
         training = labelled = Trajectories.load(take)
-        if compressed:
-            video = write_video(labelled, folder / "take.mp4")
-            log = write_log(labelled, folder / "take.csv")
-            training = read(video, log=log, time="time", inputs="torque", offset=0, grey=True)
+        if side:
+            log = write_log(labelled, Path(scratch) / "take.csv")
+            video = film(labelled, "train")
+            training = read(video, log=log, time="time", inputs="torque", offset=0, **IMPORT)
+            labelled = with_frames_of(training, labelled)
 
-        def score(model: object) -> Scores:
-            sets = {p: dataset("pendulum", p, cache, job.group) for p in SYSTEMS["pendulum"].tests}
-            sets["train"] = labelled
-            if compressed:
-                sets = {part: filmed(data, folder) for part, data in sets.items()}
-            return scoring.score(scoring.Probed(model, sets.pop("train")), sets)
+    def score(model: object) -> Scores:
+        sets = {p: dataset("pendulum", p, cache, job.group) for p in SYSTEMS["pendulum"].tests}
+        for part, data in sets.items() if side else ():
+            sets[part] = with_frames_of(read(film(data, part), cuts=False, **IMPORT), data)
+        return scoring.score(scoring.Probed(model, labelled), sets)
 
-        return jobs.train_and_score(job, training, score)
+    return jobs.train_and_score(job, training, score)
