@@ -96,7 +96,7 @@ class SensorSubnet(Subnet):
     def __init__(self, description: Description, settings: dict[str, Any]) -> None:
         past, order = 20, settings["order"]
         super().__init__(description, settings, past)
-        self.columns = Columns(self.stream.periods or [None] * self.stream.channels)
+        self.columns = Columns(self.stream.column_periods)
         self.net = deepSI.SUBNET(self.inputs, self.columns.size, self.norm, order, past, past)
 
     def fit_scales(self, observations: Tensor, actions: Tensor) -> None:

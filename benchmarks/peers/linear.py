@@ -14,7 +14,7 @@ class Arx:
 
     def __init__(self, data: Trajectories, order: int) -> None:
         self.history = order
-        (self.period,) = data.description.streams[0].periods or (None,)
+        (self.period,) = data.description.streams[0].column_periods
         windows = data.windows(data.window_starts(order + 1), order + 1)
         readings = self._continuous(*windows.observations.values())
         terms = self._terms(readings[:, :-1], windows.actions)

@@ -1,5 +1,6 @@
 """Write a file so that no failure damages the one already there."""
 
+import glob
 import os
 import shutil
 import tempfile
@@ -8,7 +9,6 @@ from contextlib import contextmanager
 from pathlib import Path
 
 StrPath = str | os.PathLike[str]
-PARTIAL = ".partial-"
 
 
 @contextmanager
@@ -18,7 +18,8 @@ def replacing(path: StrPath) -> Iterator[Path]:
     if target.is_dir():
         raise IsADirectoryError(f"{path} is a folder; expected the name of a file to write.")
     target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=PARTIAL, dir=target.parent) as folder:
+    remove_partials(target)
+    with tempfile.TemporaryDirectory(prefix=_partial_prefix(target), dir=target.parent) as folder:
         scratch = Path(folder) / target.name
         yield scratch
         with scratch.open("rb+") as written:
@@ -26,7 +27,11 @@ def replacing(path: StrPath) -> Iterator[Path]:
         scratch.replace(target)
 
 
-def remove_partials(folder: Path) -> None:
-    """Clear what killed writers left in a folder that no one else is writing to."""
-    for leftover in folder.glob(f"{PARTIAL}*"):
-        shutil.rmtree(leftover)
+def _partial_prefix(target: Path) -> str:
+    return f".{target.name}.partial-"
+
+
+def remove_partials(target: Path) -> None:
+    """Clear what killed writers of `target` left beside it."""
+    for leftover in target.parent.glob(f"{glob.escape(_partial_prefix(target))}*"):
+        shutil.rmtree(leftover, ignore_errors=True)

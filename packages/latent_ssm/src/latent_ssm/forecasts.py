@@ -43,7 +43,7 @@ class Forecast:
     def observations(self, kind: str) -> dict[str, np.ndarray]:
         """The forecast [H, ...] of each "image" or "vector" stream that can be decoded."""
         streams = self.model.description.streams
-        indices = windows.decodable(self.model, kind)
+        indices = self.model.decodable(kind)
         size = len(self.states) * sum(int(np.prod(streams[i].shape)) for i in indices)
         if kind == "image" and size > MOST_FRAME_VALUES:
             raise DataError(
@@ -52,7 +52,7 @@ class Forecast:
             )
         states = torch.from_numpy(self.states)
         with torch.no_grad():
-            return {streams[i].name: windows.decode(self.model, states, i) for i in indices}
+            return {streams[i].name: self.model.restore(states, i).cpu().numpy() for i in indices}
 
     def labels(self) -> dict[str, np.ndarray]:
         return {} if self.model.readout is None else self.model.read_labels(self.states)
@@ -99,7 +99,7 @@ class Forecast:
             video.write_video(path, self._film(path), 1 / np.diff(self.data.time[self.rows]).mean())
 
     def _recorded(self, stream: Stream) -> np.ndarray:
-        return windows.read_stream(self.data, stream, self.rows[None, 1:])[0]
+        return self.data.stream_at(stream, self.rows[None, 1:])[0]
 
     def _dataset(self) -> Trajectories:
         own, rows = self.model.description, self.rows[1:]

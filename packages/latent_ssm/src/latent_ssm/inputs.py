@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from latent_ssm.data.arrays import as_numbers, check_finite, check_pixels
-from latent_ssm.data.description import Actions, Description
+from latent_ssm.data.description import Actions, Description, Stream
 from latent_ssm.errors import DataError
 
 Shape = tuple[int | str, ...]  # a name stands for any length above zero
@@ -41,7 +41,7 @@ def as_tensor(name: str, values: Any, shape: Shape | None = None) -> Tensor:
 def observation_tensors(
     description: Description, observations: Any, leading: Shape, name: str = "observations"
 ) -> list[Tensor]:
-    """One tensor [*leading, ...] for each stream: uint8 or float32."""
+    """One tensor [*leading, ...] for each stream."""
     names = [stream.name for stream in description.streams]
     if not isinstance(observations, Mapping) and len(names) == 1:
         observations = {names[0]: observations}
@@ -60,9 +60,15 @@ def observation_tensors(
                 values = values.reshape(*values.shape[: len(leading)], *stream.shape)
         check_shape(where, values.shape, (*leading, *stream.shape))
         leading = tuple(values.shape[: len(leading)])
-        is_bytes = stream.kind == "image" and values.dtype == torch.uint8
-        tensors.append(values if is_bytes else values.float())
+        tensors.append(typed_for(stream, values))
     return tensors
+
+
+def typed_for(stream: Stream, values: Tensor) -> Tensor:
+    """Frames stay bytes or become float32. Sensors take the stream's own type."""
+    if stream.kind == "image":
+        return values if values.dtype == torch.uint8 else values.float()
+    return values.to(getattr(torch, stream.dtype))
 
 
 def action_tensor(inputs: Actions, actions: Any, leading: Shape, name: str = "actions") -> Tensor:

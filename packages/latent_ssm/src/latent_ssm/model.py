@@ -19,7 +19,6 @@ from latent_ssm.nn.readout import Readout
 
 Encoders = nn.Module | Mapping[str, nn.Module] | None
 MAX_SUBSTEPS = 100_000
-DECODE_ROWS = 256
 
 
 class LatentSSM(Network):
@@ -61,10 +60,6 @@ class LatentSSM(Network):
     @property
     def readout(self) -> Readout | None:
         return self._readout[0] if self._readout else None
-
-    @property
-    def can_decode(self) -> bool:
-        return len(self.decoders) == len(self.learned_streams)
 
     def keep_readout(self, readout: Readout) -> None:
         self._readout = [readout]
@@ -152,14 +147,10 @@ class LatentSSM(Network):
         """Observations [..., *shape] from states [..., D], in the form of the training data."""
         if not self.can_decode:
             raise LatentSSMError("This model has no decoder. Train it with decoder=True.")
-        values = self._states(states).to(self.device)
-        decoded = {}
+        values = self._states(states)
         with self._gradients_for(states):
-            for index, stream in enumerate(self.description.streams):
-                restore: Any = self.converter(index).inverse
-                parts = values.reshape(-1, self.state_size).split(DECODE_ROWS)
-                rows = torch.cat([restore(self.reconstruct(part, index)) for part in parts])
-                decoded[stream.name] = _like(states, rows.view(*values.shape[:-1], *stream.shape))
+            streams = enumerate(self.description.streams)
+            decoded = {stream.name: _like(states, self.restore(values, i)) for i, stream in streams}
         return self.description.as_given(decoded)
 
     def predict(

@@ -1,6 +1,7 @@
 """The model as pure tensor functions. `LatentSSM` adds checks and NumPy around it."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +14,8 @@ from latent_ssm.nn.fields import PaperField, StructuredField
 from latent_ssm.nn.layers import Columns, Standardise, mlp, no_limits
 from latent_ssm.nn.solvers import integrate
 from latent_ssm.nn.thinning import merge_steps, strides_for
+
+DECODE_ROWS = 256
 
 
 class Network(nn.Module):
@@ -74,6 +77,18 @@ class Network(nn.Module):
         count = len(self.description.streams)
         return [index for index in range(count) if not plans or plans[index].kind != "sensors"]
 
+    @property
+    def can_decode(self) -> bool:
+        return len(self.decoders) == len(self.learned_streams)
+
+    def decodable(self, kind: str) -> list[int]:
+        """The "image" or "vector" streams that can be given back."""
+        return [
+            index
+            for index, stream in enumerate(self.description.streams)
+            if stream.kind == kind and (self.can_decode or index not in self.learned_streams)
+        ]
+
     def coordinates_of(self, stream: int) -> range:
         """Where one stream's coordinates lie in the state."""
         sizes = [plan.coordinates for plan in self.architecture.streams]
@@ -108,16 +123,23 @@ class Network(nn.Module):
         state: Tensor = self.observer(codes, self.actions(actions), dts)
         return state
 
-    def infer(self, observations: Sequence[Tensor], actions: Tensor, dts: Tensor) -> Tensor:
-        """The state from a whole history: [B, n, ...], [B, n - 1, m] and seconds [B, n - 1]."""
+    def thin(
+        self, streams: Sequence[Tensor], actions: Tensor, dts: Tensor
+    ) -> tuple[Sequence[Tensor], Tensor, Tensor]:
+        """A whole history, [B, n, ...], [B, n - 1, m] and seconds [B, n - 1], at its knots."""
         plan = self.architecture
-        if plan.stride > 1:
-            stride = strides_for(dts.mean(1, keepdim=True), plan.knot_dt, plan.stride)
-            back = torch.arange(plan.knots - 1, -1, -1, device=dts.device)
-            knots = plan.history - 1 - stride * back  # [B, knots]
-            batch = torch.arange(dts.shape[0], device=dts.device)[:, None]
-            observations = [values[batch, knots] for values in observations]
-            actions, dts = merge_steps(actions, dts, knots[:, :-1], knots[:, 1:])
+        if plan.stride == 1:
+            return streams, actions, dts
+        stride = strides_for(dts.mean(1, keepdim=True), plan.knot_dt, plan.stride)
+        back = torch.arange(plan.knots - 1, -1, -1, device=dts.device)
+        knots = plan.history - 1 - stride * back  # [B, knots]
+        batch = torch.arange(dts.shape[0], device=dts.device)[:, None]
+        steps = merge_steps(actions, dts, knots[:, :-1], knots[:, 1:])
+        return [values[batch, knots] for values in streams], *steps
+
+    def infer(self, observations: Sequence[Tensor], actions: Tensor, dts: Tensor) -> Tensor:
+        """The state [B, D] from a whole history."""
+        observations, actions, dts = self.thin(observations, actions, dts)
         return self.observe(self.embed(observations), actions, dts)
 
     def drive(self, actions: Tensor) -> Tensor:
@@ -170,6 +192,13 @@ class Network(nn.Module):
         where = self.coordinates_of(stream)
         codes = states[:, where.start : where.stop]
         return self.decoders[str(stream)](codes) if stream in self.learned_streams else codes
+
+    def restore(self, states: Tensor, stream: int) -> Tensor:
+        """States [..., D] to one stream [..., *shape] as it was recorded. NaN passes through."""
+        converter: Any = self.converter(stream)
+        parts = states.reshape(-1, states.shape[-1]).to(self.bounds.device).split(DECODE_ROWS)
+        rows = torch.cat([converter.inverse(self.reconstruct(part, stream)) for part in parts])
+        return rows.reshape(*states.shape[:-1], *self.description.streams[stream].shape)
 
     def converter(self, stream: int) -> nn.Module:
         """Takes a stream to the decoder's size and units. Its `inverse` takes it back."""

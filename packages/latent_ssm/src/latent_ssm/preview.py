@@ -45,7 +45,7 @@ def summarise(data: Trajectories) -> list[tuple[str, str]]:
             channels = {1: "grey", 3: "colour"}.get(stream.channels, f"{stream.channels} channels")
             texts = [f"{width}x{height}, {channels}, {_between(low.min(), high.max())}"]
         else:
-            texts = _channels(stream.column_names, low, high, stream.periods)
+            texts = _channels(stream.column_names, low, high, stream.column_periods)
         heading = ("Camera" if stream.kind == "image" else "Sensors") + suffix
         lines += _under(heading, [text + ("" if whole else " (in a sample)") for text in texts])
     inputs = description.actions

@@ -15,6 +15,7 @@ from pydantic import ValidationError
 
 from latent_ssm.data import hdf5
 from latent_ssm.data.angles import detect_period, wrap
+from latent_ssm.data.arrays import spans_of
 from latent_ssm.data.description import MAX_IMAGE_SIDE, Actions, Description, Label, Source, Stream
 from latent_ssm.errors import LatentSSMError, summarise
 from latent_ssm.files import StrPath
@@ -271,7 +272,7 @@ def _describe_labels(env: RenderedFrames, arrays: dict[str, np.ndarray]) -> tupl
         angles = np.isin(names, ANGLES)
         columns[angles] = wrap(columns[angles], 2 * np.pi)
         return tuple(Label(name=n, period=2 * np.pi if n in ANGLES else None) for n in names)
-    spans = np.stack([offsets[:-1], offsets[1:]], axis=1)
+    spans = spans_of(np.diff(offsets))
     return tuple(
         Label(name=f"state{index}", period=detect_period(column, spans))
         for index, column in enumerate(columns)

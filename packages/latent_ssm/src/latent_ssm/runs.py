@@ -68,6 +68,13 @@ def read_record(folder: StrPath) -> RunRecord:
     raise RunError(f"No run at {folder}: it has no {CONFIG}. Make one with `latent-ssm train`.")
 
 
+def record_to_resume(folder: Path) -> RunRecord | None:
+    """That of the checkpoint in `folder`, or else of the finished run, if there is either."""
+    if (checkpoint := folder / CHECKPOINT).is_file():
+        return parse_record(read_tensors(checkpoint)[1].get("record", ""), checkpoint)
+    return read_record(folder) if (folder / CONFIG).is_file() else None
+
+
 def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
     """A file's tensors, copied so that it may be replaced later, and its metadata."""
     try:

@@ -1,5 +1,6 @@
 """Stream episodes into an HDF5 dataset of format version 1."""
 
+import glob
 import json
 import math
 import os
@@ -115,6 +116,8 @@ def replacing(path: Path) -> Iterator[h5py.File]:
     if path.is_dir():
         raise ValueError(f"{path} is a folder; expected a file name, such as {path / 'data.h5'}.")
     path.parent.mkdir(parents=True, exist_ok=True)
+    for leftover in path.parent.glob(f".{glob.escape(path.name)}.{'?' * 8}.partial"):
+        leftover.unlink(missing_ok=True)  # of a writer that was killed
     partial = path.with_name(f".{path.name}.{uuid4().hex[:8]}.partial")
     try:
         with h5py.File(partial, "x") as file:

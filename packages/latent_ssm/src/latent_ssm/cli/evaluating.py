@@ -7,9 +7,22 @@ from typing import Any
 import click
 
 from latent_ssm.cli import shared
+from latent_ssm.cli.importing import import_command
+
+# The run settles the other options of `import`: the crop, the size and the colour.
+READING_OPTIONS = (
+    *("inputs", "outputs", "labels", "time", "time_format", "dt", "rows"),
+    *("kind", "sheet", "decimal", "encoding", "log", "offset"),
+)
 
 
-@shared.with_reading_options
+def _with_reading_options(command: click.Command) -> click.Command:
+    """Let a command read raw recordings with the options of `import`."""
+    command.params += [param for param in import_command.params if param.name in READING_OPTIONS]
+    return command
+
+
+@_with_reading_options
 @click.command("evaluate")
 @click.argument("run", type=Path, default=shared.DEFAULT_RUN)
 @click.argument("files", nargs=-1, type=Path, metavar="[DATA]...")
@@ -31,6 +44,7 @@ def evaluate_command(
     on are those of `import`, for where that is not enough.
     """
     from latent_ssm import runs
+    from latent_ssm.evaluation.matching import read_for
     from latent_ssm.evaluation.run import evaluate
     from latent_ssm.model import load
     from latent_ssm.report.page import write_report
@@ -43,7 +57,9 @@ def evaluate_command(
         raise click.ClickException(
             f"{run} does not say where its data is. Name it: latent-ssm evaluate {run} DATA"
         )
-    result = evaluate(model, shared.read_data(model, files, options))
+    data, notes = read_for(model, files, **options)
+    shared.print_notes(notes)
+    result = evaluate(model, data)
     report = write_report(model, result, output or run / runs.REPORT, title=run.resolve().name)
     if as_json:
         click.echo(json.dumps(result.as_dict() | {"report": str(report)}, allow_nan=False))
@@ -53,7 +69,7 @@ def evaluate_command(
         raise SystemExit(3)
 
 
-@shared.with_reading_options
+@_with_reading_options
 @click.command("predict")
 @click.argument("run", type=Path)
 @click.argument("file", type=Path, metavar="DATA")
@@ -82,12 +98,14 @@ def predict_command(
     A video shows the recording on the left and the forecast on the right. The options from
     --inputs on are those of `import`, for a raw recording that needs them.
     """
+    from latent_ssm.evaluation.matching import read_for
     from latent_ssm.forecasts import check_output, forecast
     from latent_ssm.model import load
 
     check_output(output, [file, *options["log"]])
     model = load(run)
-    data = shared.read_data(model, [file], options)
+    data, notes = read_for(model, [file], **options)
+    shared.print_notes(notes)
     result = forecast(model, data, episode=episode, start=start, steps=steps)
     result.save(output)
     shared.print_notes(result.notes)

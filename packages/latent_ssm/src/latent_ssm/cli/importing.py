@@ -6,18 +6,33 @@ from typing import Any
 
 import click
 
-MAX_NOTES = 30
+from latent_ssm.cli.shared import print_lines, shortened
+
+
+def _joined(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> str | None:
+    """Columns may be listed with commas, or by repeating the option."""
+    return ",".join(given) if given else None
 
 
 @click.command("import")
 @click.argument("sources", nargs=-1, required=True, metavar="SOURCE...", type=Path)
 @click.option("-o", "--output", required=True, type=Path, metavar="FILE", help="Dataset to write.")
 @click.option(
-    "--inputs", metavar="COLS", multiple=True, help="What drives the machine, comma-separated."
+    "--inputs",
+    metavar="COLS",
+    multiple=True,
+    callback=_joined,
+    help="What drives the machine, comma-separated.",
 )
-@click.option("--outputs", metavar="COLS", multiple=True, help="What is measured.")
 @click.option(
-    "--labels", metavar="COLS", multiple=True, help="True values that never train the model."
+    "--outputs", metavar="COLS", multiple=True, callback=_joined, help="What is measured."
+)
+@click.option(
+    "--labels",
+    metavar="COLS",
+    multiple=True,
+    callback=_joined,
+    help="True values that never train the model.",
 )
 @click.option("--time", metavar="COL", help="Column of time stamps.")
 @click.option(
@@ -57,16 +72,12 @@ def import_command(sources: tuple[Path, ...], output: Path, **options: Any) -> N
     from latent_ssm.data.readers import import_recordings
     from latent_ssm.preview import save_preview, summarise
 
-    for role in ("inputs", "outputs", "labels"):
-        options[role] = ",".join(options[role]) if options[role] else None
     data, notes = import_recordings(sources, output, **options)
     picture = output.with_name(f"{output.stem}.preview.png")
     save_preview(data, picture)
-    if len(notes) > MAX_NOTES:  # the last ones concern the whole dataset
-        notes[MAX_NOTES - 10 : -10] = [f"... and {len(notes) - MAX_NOTES} more"]
-    lines = summarise(data) + [("" if i else "Notes", note) for i, note in enumerate(notes)]
+    lines = summarise(data) + [
+        ("" if i else "Notes", note) for i, note in enumerate(shortened(notes))
+    ]
     lines += [("Wrote", str(output)), ("Preview", str(picture))]
     lines.append(("Next", shlex.join(["latent-ssm", "train", str(output)])))
-    width = max(len(heading) for heading, _ in lines)
-    for heading, text in lines:
-        click.echo(f"{heading:<{width}}  {text}")
+    print_lines(lines)

@@ -9,21 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from latent_ssm.cli.importing import import_command
-
 if TYPE_CHECKING:
-    from latent_ssm.data.trajectories import Trajectories
     from latent_ssm.evaluation.results import Evaluation
-    from latent_ssm.model import LatentSSM
 
 DEFAULT_DATA = Path("data/pendulum.h5")
 DEFAULT_RUN = Path("runs/pendulum")
 MOST_NOTES = 30
-# The run settles the other options of `import`: the crop, the size and the colour.
-READING_OPTIONS = (
-    *("inputs", "outputs", "labels", "time", "time_format", "dt", "rows"),
-    *("kind", "sheet", "decimal", "encoding", "log", "offset"),
-)
 
 
 def parse_env_args(
@@ -48,26 +39,16 @@ def _literal(text: str) -> Any:
     return text
 
 
-def with_reading_options(command: click.Command) -> click.Command:
-    """Let a command read raw recordings with the options of `import`."""
-    command.params += [param for param in import_command.params if param.name in READING_OPTIONS]
-    return command
-
-
-def read_data(model: "LatentSSM", files: Sequence[Path], options: dict[str, Any]) -> "Trajectories":
-    from latent_ssm.evaluation.matching import read_for
-
-    roles = {role: ",".join(options[role]) or None for role in ("inputs", "outputs", "labels")}
-    data, notes = read_for(model, files, **options | roles)
-    print_notes(notes)
-    return data
+def shortened(notes: Sequence[str]) -> list[str]:
+    """The first and the last, which concern the whole dataset."""
+    if len(notes) <= MOST_NOTES:
+        return list(notes)
+    return [*notes[: MOST_NOTES - 10], f"... and {len(notes) - MOST_NOTES} more", *notes[-10:]]
 
 
 def print_notes(notes: Sequence[str]) -> None:
-    for note in notes[:MOST_NOTES]:
+    for note in shortened(notes):
         click.echo(f"Note: {note}", err=True)
-    if len(notes) > MOST_NOTES:
-        click.echo(f"... and {len(notes) - MOST_NOTES} more notes", err=True)
 
 
 def print_lines(lines: Iterable[Sequence[str]]) -> None:

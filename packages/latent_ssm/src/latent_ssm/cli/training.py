@@ -47,12 +47,7 @@ def train_command(
     settings |= {"decoder": False if no_decoder else None, "tensorboard": tensorboard or None}
     settings = {key: value for key, value in settings.items() if value is not None}
     output = output or DEFAULT_RUN.parent / (files[0].resolve() if files else DEFAULT_DATA).stem
-    saved = None
-    if resume and (output / runs.CHECKPOINT).is_file():
-        checkpoint = output / runs.CHECKPOINT
-        saved = runs.parse_record(runs.read_tensors(checkpoint)[1].get("record", ""), checkpoint)
-    elif resume and (output / runs.CONFIG).is_file():
-        saved = runs.read_record(output)
+    saved = runs.record_to_resume(output) if resume else None
     config: Config | None
     if toml is not None:
         config = Config.from_toml(toml, **settings)

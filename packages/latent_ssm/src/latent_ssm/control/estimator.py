@@ -230,13 +230,10 @@ def _moments(states: Tensor) -> tuple[Tensor, Tensor]:
 def _quantities(model: LatentSSM, states: Tensor) -> list[tuple[str, float | None, np.ndarray]]:
     """The name, period and values [...] of each sensor and label, at states [..., D]."""
     found = []
-    for index, stream in enumerate(model.description.streams):
-        if stream.kind == "vector" and (model.can_decode or index not in model.learned_streams):
-            restore: Any = model.converter(index).inverse
-            values = restore(model.reconstruct(states.flatten(0, -2), index))
-            columns = values.T.unflatten(1, states.shape[:-1]).double().numpy()
-            periods = stream.periods or [None] * stream.channels
-            found += list(zip(stream.column_names, periods, columns, strict=True))
+    for index in model.decodable("vector"):
+        stream = model.description.streams[index]
+        columns = model.restore(states, index).movedim(-1, 0).double().numpy()
+        found += list(zip(stream.column_names, stream.column_periods, columns, strict=True))
     if model.readout is not None:
         values = model.read_labels(states)
         found += [

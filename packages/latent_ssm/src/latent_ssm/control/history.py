@@ -11,7 +11,6 @@ from latent_ssm.control.checks import on_cpu, positive, resting_action
 from latent_ssm.data.arrays import as_numbers
 from latent_ssm.errors import ControlError
 from latent_ssm.model import LatentSSM
-from latent_ssm.nn.thinning import merge_steps, strides_for
 
 PAUSE = 10  # after this many usual steps, older observations say nothing of the present speed
 
@@ -82,17 +81,7 @@ class History:
 
     def state(self) -> Tensor:
         """[D], as `model.encode` gives it, though no frame is prepared twice."""
-        plan, prepared, actions, dts = (
-            self.model.architecture,
-            self.prepared,
-            self.actions,
-            self.dts,
-        )
-        if plan.stride > 1:
-            stride = strides_for(dts.mean(), plan.knot_dt, plan.stride)
-            knots = plan.history - 1 - stride * torch.arange(plan.knots - 1, -1, -1)
-            prepared = [rows[:, knots] for rows in prepared]
-            actions, dts = merge_steps(actions, dts, knots[None, :-1], knots[None, 1:])
+        prepared, actions, dts = self.model.thin(self.prepared, self.actions, self.dts)
         return self.model.observe(self.model.encoder(prepared), actions, dts)[0]
 
 

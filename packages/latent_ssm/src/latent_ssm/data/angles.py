@@ -1,12 +1,14 @@
 """Recognise angles that wrap, so that the wrap is not learned as a jump."""
 
+from typing import Any
+
 import numpy as np
 
 TURNS = (2 * np.pi, 360.0)
 
 
-def wrap(values: np.ndarray, period: float) -> np.ndarray:
-    """`values` moved by whole periods to within half a period of zero."""
+def wrap(values: Any, period: float) -> Any:
+    """An array or a tensor, moved by whole periods to within half a period of zero."""
     return (values + period / 2) % period - period / 2
 
 

@@ -40,6 +40,12 @@ def check_pixels(name: str, values: np.ndarray) -> None:
         )
 
 
+def spans_of(lengths: Sequence[int] | np.ndarray) -> np.ndarray:
+    """[E, 2]: the first row, and one past the last, of episodes laid end to end."""
+    ends = np.cumsum(lengths, dtype=np.int64)
+    return np.stack([ends - np.asarray(lengths, np.int64), ends], axis=1)
+
+
 def episodes_of(name: str, values: Any, steps: Sequence[int] | None = None) -> list[np.ndarray]:
     """One finite array for each episode, alike but for length. `steps` gives the lengths due."""
     if not isinstance(values, list | tuple):

@@ -59,6 +59,10 @@ class Stream(Record):
         stem = "y" if self.name == UNNAMED else f"{self.name}_"
         return self.columns or tuple(f"{stem}{i}" for i in range(self.channels))
 
+    @property
+    def column_periods(self) -> tuple[float | None, ...]:
+        return self.periods or (None,) * self.channels
+
 
 class Actions(Record):
     """The inputs: `size` floats, or one index among `size` choices."""

@@ -70,8 +70,7 @@ class Trajectories:
         try:
             streams, rows, lengths = arrays.join_observations(observations)
             inputs, action_rows = arrays.join_actions(actions, lengths)
-            ends = np.cumsum(lengths)
-            spans = np.stack([ends - lengths, ends], axis=1)
+            spans = arrays.spans_of(lengths)
             for index, stream in enumerate(streams):
                 if stream.kind == "vector":
                     given = (
@@ -146,7 +145,7 @@ class Trajectories:
             raise DataError(f"{path}: terminated and truncated need one flag for each episode.")
         return cls(
             description,
-            np.stack([offsets[:-1], offsets[1:]], axis=1).astype(np.int64),
+            arrays.spans_of(np.diff(offsets)),
             {
                 stream.name: hdf5.DiskRows([(path, f"observations/{number}")])
                 for number, stream in enumerate(description.streams)
@@ -282,11 +281,14 @@ class Trajectories:
         return Windows(self.observations_at(rows), self.actions[rows[:, :-1]], self.time[rows])
 
     def observations_at(self, rows: np.ndarray) -> dict[str, np.ndarray]:
-        """Observations [B, L, ...] at `rows` [B, L], which step evenly along their last axis."""
-        step = int(rows[0, 1] - rows[0, 0]) if rows.shape[1] > 1 else 1
-        return {
-            name: values[rows]
-            if isinstance(values, np.ndarray)
-            else np.stack([values[run[0] : run[-1] + 1 : step] for run in rows.tolist()])
-            for name, values in self.streams.items()
-        }
+        return {stream.name: self.stream_at(stream, rows) for stream in self.description.streams}
+
+    def stream_at(self, stream: Stream, rows: np.ndarray) -> np.ndarray:
+        """Observations [B, L, *shape] at `rows` [B, L], which step evenly along their last axis."""
+        values = self.streams[stream.name]
+        if isinstance(values, np.ndarray):
+            found = values[rows]
+        else:
+            runs = (slice(r[0], r[-1] + 1, r[1] - r[0] if len(r) > 1 else 1) for r in rows.tolist())
+            found = np.stack([values[run] for run in runs])
+        return found.reshape(*rows.shape, *stream.shape)

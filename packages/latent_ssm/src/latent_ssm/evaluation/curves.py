@@ -1,6 +1,5 @@
 """Forecast error against horizon, beside holding still and beside always giving the mean."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -70,14 +69,14 @@ def sensor_curves(
     model: LatentSSM, data: Trajectories, rows: np.ndarray, forecast: Tensor
 ) -> list[ErrorCurve]:
     curves = []
-    for index in windows.decodable(model, "vector"):
+    for index in model.decodable("vector"):
         stream = model.description.streams[index]
-        true = windows.read_stream(data, stream, rows)
-        predicted = windows.decode(model, forecast, index)
-        periods: Sequence[float | None] = stream.periods or [None] * stream.channels
+        true = data.stream_at(stream, rows)
+        predicted = model.restore(forecast, index).cpu().numpy()
+        columns = zip(stream.column_names, stream.column_periods, strict=True)
         curves += [
             column_curve(name, "sensor", true[..., i], predicted[..., i], period)
-            for i, (name, period) in enumerate(zip(stream.column_names, periods, strict=True))
+            for i, (name, period) in enumerate(columns)
         ]
     return curves
 
@@ -91,13 +90,13 @@ def frame_curves(
 ) -> tuple[list[ErrorCurve], list[Example]]:
     """Pixel errors, and forecasts to look at. `path` [B, H + 1, D] includes the first state."""
     curves, examples = [], []
-    for number, index in enumerate(windows.decodable(model, "image")):
+    for number, index in enumerate(model.decodable("image")):
         stream = model.description.streams[index]
         missed, moved, total, squares = [], [], np.zeros(()), 0.0
         for chunk in windows.chunks(model, rows):
-            true = unit_range(windows.read_stream(data, stream, rows[chunk]))
+            true = unit_range(data.stream_at(stream, rows[chunk]))
             true = true.reshape(*true.shape[:2], -1)
-            predicted = unit_range(windows.decode(model, path[chunk, 1:], index))
+            predicted = unit_range(model.restore(path[chunk, 1:], index).cpu().numpy())
             missed.append(np.square(predicted.reshape(true[:, 1:].shape) - true[:, 1:]).mean(2))
             moved.append(np.square(true[:, :1] - true[:, 1:]).mean(2))
             total = total + true.sum((0, 1), np.float64)
@@ -113,8 +112,8 @@ def frame_curves(
                     name,
                     caption,
                     data.time[rows[window]] - data.time[rows[window, 0]],
-                    windows.read_stream(data, stream, rows[window, None])[0],
-                    windows.decode(model, path[window], index),
+                    data.stream_at(stream, rows[window, None])[0],
+                    model.restore(path[window], index).cpu().numpy(),
                 )
                 for window, caption in _telling_windows(errors.sum(1), motion.sum(1)).items()
             ]

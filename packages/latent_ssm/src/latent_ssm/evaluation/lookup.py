@@ -33,7 +33,7 @@ def make_album(model: LatentSSM, data: Trajectories, sample: windows.Sample) -> 
     for index in model.learned_streams:
         stream, parts = model.description.streams[index], []
         for chunk in windows.chunks(model, sample.rows):
-            given = unit_range(windows.read_stream(data, stream, sample.rows[chunk]))
+            given = unit_range(data.stream_at(stream, sample.rows[chunk]))
             values = torch.from_numpy(given).flatten(0, 1)
             if stream.kind == "image":
                 planes = values.reshape(*values.shape[:3], -1).movedim(-1, 1)

@@ -10,7 +10,7 @@ import numpy as np
 from latent_ssm.data import hdf5
 from latent_ssm.data.description import Actions, Stream
 from latent_ssm.data.readers import Imported, read_with_notes, sources, table_files, video
-from latent_ssm.data.readers.options import fold, listing
+from latent_ssm.data.readers.options import NeedsOptionsError, NoColumnError, fold, listing
 from latent_ssm.data.trajectories import Trajectories
 from latent_ssm.errors import DataError
 from latent_ssm.files import StrPath
@@ -101,20 +101,18 @@ def read_for(model: LatentSSM, files: Sequence[StrPath], **options: Any) -> Impo
         try:
             data, read_notes = read_with_notes(files, **chosen)
             return Imported(match(model, data, str(files[0])), notes + read_notes)
-        except DataError as error:
-            absent = [n for n in chosen.get("labels", ()) if f"no column {n!r}" in str(error)]
-            if absent and "labels" not in typed:
-                chosen["labels"] = tuple(name for name in chosen["labels"] if name not in absent)
-            elif "--dt SECONDS" in str(error) and "dt" not in chosen:
-                if model.architecture.uneven:
-                    raise
-                chosen["dt"] = model.dt
-                notes.append(
-                    f"{files[0]} has no time stamps, so the run's step of {model.dt:g} s is used. "
-                    "If that is wrong, give --dt or --time."
-                )
-            else:
+        except NoColumnError as error:  # a recording need not have the run's labels
+            if "labels" in typed or error.name not in chosen.get("labels", ()):
                 raise
+            chosen["labels"] = tuple(name for name in chosen["labels"] if name != error.name)
+        except NeedsOptionsError as error:
+            if "--dt" not in error.flags or "dt" in chosen or model.architecture.uneven:
+                raise
+            chosen["dt"] = model.dt
+            notes.append(
+                f"{files[0]} has no time stamps, so the run's step of {model.dt:g} s is used. "
+                "If that is wrong, give --dt or --time."
+            )
 
 
 def _own_options(model: LatentSSM, paths: list[Path], typed: dict[str, Any]) -> dict[str, Any]:

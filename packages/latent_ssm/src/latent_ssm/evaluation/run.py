@@ -140,7 +140,7 @@ def _readout(
         held, where = rest, "one half of the data, and only the other half is scored"
     sample = _sample(model, source)
     assert sample is not None
-    values = torch.from_numpy(source.labels[sample.rows.ravel()]).float()
+    values = torch.from_numpy(source.labels[sample.rows.ravel()])
     readout = Readout(model.state_size, [label.period for label in labels])
     if sample.states.isfinite().all():
         readout.fit(sample.states.flatten(0, 1), values, READOUT_STEPS)

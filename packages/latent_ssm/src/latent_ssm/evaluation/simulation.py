@@ -24,9 +24,9 @@ class _Log:
     """The sensors and inputs of a bounded number of stretches, at the model's knots."""
 
     def __init__(self, model: LatentSSM, data: Trajectories) -> None:
-        streams = [model.description.streams[i] for i in windows.decodable(model, "vector")]
+        streams = [model.description.streams[i] for i in model.decodable("vector")]
         self.names = [name for stream in streams for name in stream.column_names]
-        self.periods = [p for stream in streams for p in stream.periods or [None] * stream.channels]
+        self.periods = [p for stream in streams for p in stream.column_periods]
         usable = np.flatnonzero(windows.room(model, data) > 0)
         data = data[usable[:: max(1, -(-len(usable) // MOST_STRETCHES))]]
         share = min(MOST_SAMPLES, MOST_VALUES // len(self.names)) // max(1, len(data))
@@ -36,7 +36,7 @@ class _Log:
             for (start, stop), stride in zip(data.spans, windows.strides(model, data), strict=True)
         ]
         self.measured = [
-            np.hstack([windows.read_stream(data, s, rows[None])[0] for s in streams]).astype(float)
+            np.hstack([data.stream_at(s, rows[None])[0] for s in streams]).astype(float)
             for rows in self.rows
         ]
         self.actions = [windows.read_steps(data, rows[None])[0][0] for rows in self.rows]
@@ -44,7 +44,7 @@ class _Log:
     def series(self, model: LatentSSM, scaling: Columns) -> list[Series]:
         return [
             Series(
-                scaling(torch.from_numpy(measured)).numpy(),
+                scaling(torch.from_numpy(measured)).double().numpy(),
                 model.actions(actions.to(model.device)).cpu().double().numpy(),
             )
             for measured, actions in zip(self.measured, self.actions, strict=True)
@@ -55,13 +55,15 @@ def simulate(
     model: LatentSSM, data: Trajectories, trained: Trajectories | None
 ) -> Simulation | None:
     """Score `data`. The baseline is fitted on `trained`, the model's own data, if given."""
-    indices, knots = windows.decodable(model, "vector"), model.architecture.knots
+    indices, knots = model.decodable("vector"), model.architecture.knots
     if not indices:
         return None
     log = _Log(model, data)
     states = _run_model(model, data, log)
     measured = [values[knots:] for values in log.measured]
-    simulated = [np.hstack([windows.decode(model, path, i) for i in indices]) for path in states]
+    simulated = [
+        np.hstack([model.restore(path, i).cpu().numpy() for i in indices]) for path in states
+    ]
     linear, baseline = _baseline(model, log, trained)
 
     true, ours = np.vstack(measured), np.vstack(simulated)

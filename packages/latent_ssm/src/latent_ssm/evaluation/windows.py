@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from latent_ssm import inputs
-from latent_ssm.data.description import Stream
 from latent_ssm.data.trajectories import Trajectories
 from latent_ssm.model import LatentSSM
 from latent_ssm.nn.thinning import merge_steps, strides_for
@@ -69,13 +68,6 @@ def chunks(model: LatentSSM, rows: np.ndarray) -> Iterator[slice]:
     return (slice(first, first + size) for first in range(0, len(rows), size))
 
 
-def read_stream(data: Trajectories, stream: Stream, rows: np.ndarray) -> np.ndarray:
-    """Observations [B, L, *shape] at `rows` [B, L], each of which steps evenly."""
-    values = data.streams[stream.name]
-    runs = [values[r[0] : r[-1] + 1 : r[1] - r[0] if len(r) > 1 else 1] for r in rows]
-    return np.stack(runs).reshape(*rows.shape, *stream.shape)
-
-
 def read_steps(data: Trajectories, rows: np.ndarray) -> tuple[Tensor, Tensor]:
     """The mean action [B, L - 1, m] and the seconds [B, L - 1] of each step between `rows`."""
     merged = []
@@ -97,23 +89,6 @@ def roll(model: LatentSSM, state: Tensor, actions: Tensor, dts: Tensor) -> Tenso
     return model.unroll(state, actions, dts, counts).cpu()
 
 
-def decode(model: LatentSSM, states: Tensor, index: int) -> np.ndarray:
-    """One stream [..., *shape] in the user's units. Unlike `model.decode`, NaN passes through."""
-    restore = model.converter(index).inverse
-    parts = states.reshape(-1, model.state_size).to(model.device).split(256)
-    rows = torch.cat([restore(model.reconstruct(part, index)).cpu() for part in parts])  # type: ignore[operator]
-    return rows.reshape(*states.shape[:-1], *model.description.streams[index].shape).numpy()
-
-
-def decodable(model: LatentSSM, kind: str) -> list[int]:
-    """The streams of this kind that the model can give back."""
-    return [
-        index
-        for index, stream in enumerate(model.description.streams)
-        if stream.kind == kind and (model.can_decode or index not in model.learned_streams)
-    ]
-
-
 @dataclass(frozen=True)
 class Sample:
     """B windows. Index 0 of the H + 1 is the last observation of the history."""
@@ -131,7 +106,7 @@ def encode(model: LatentSSM, data: Trajectories, rows: np.ndarray) -> Sample:
     knots, description = model.architecture.knots, model.description
     parts = []
     for chunk in chunks(model, rows):
-        given = {s.name: read_stream(data, s, rows[chunk]) for s in description.streams}
+        given = data.observations_at(rows[chunk])
         streams = inputs.observation_tensors(description, given, ("B", "n"))
         parts.append(model.embed([values.to(model.device) for values in streams]))
     codes = torch.cat(parts)

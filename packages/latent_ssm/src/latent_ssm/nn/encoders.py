@@ -20,7 +20,7 @@ PAPER_STRIDES = (4, 2, 2)
 
 
 def columns_of(stream: Stream) -> Columns:
-    return Columns(stream.periods or [None] * stream.channels)
+    return Columns(stream.column_periods).to(getattr(torch, stream.dtype))
 
 
 class ImageFeatures(nn.Module):

@@ -100,7 +100,8 @@ class Standardise(nn.Module):
             exact = rows.cpu().double()
             spread = exact.std(0, correction=0)
             self.mean.copy_(exact.mean(0))
-            self.scale.copy_(torch.where(spread > 1e-7 * exact.abs().amax(0), spread, 1.0))
+            round_off = max(torch.finfo(rows.dtype).eps, 1e-13) * exact.abs().amax(0)
+            self.scale.copy_(torch.where(spread > round_off, spread, 1.0))
 
     def forward(self, values: Tensor) -> Tensor:
         return (values - self.mean) / self.scale
@@ -110,7 +111,10 @@ class Standardise(nn.Module):
 
 
 class Columns(nn.Module):
-    """Standardise quantities in the user's units. An angle that wraps becomes a cosine and sine."""
+    """Standardise quantities in the user's units. An angle that wraps becomes a cosine and sine.
+
+    The result is float32, even where `double()` keeps the digits of values far from zero.
+    """
 
     plain: Tensor
     angles: Tensor
@@ -153,10 +157,10 @@ class Columns(nn.Module):
     def code_limits(self) -> Tensor:
         """[2, size]: `limits`, standardised."""
         free = no_limits(2 * len(self.angles)).to(self.limits)
-        return self.standardise(torch.cat([self.limits, free], 1))
+        return self.standardise(torch.cat([self.limits, free], 1)).float()
 
     def forward(self, values: Tensor) -> Tensor:
-        return self.standardise(self._unwrapped(values))
+        return self.standardise(self._unwrapped(values)).float()
 
     def inverse(self, codes: Tensor) -> Tensor:
         values = self.standardise.inverse(codes)

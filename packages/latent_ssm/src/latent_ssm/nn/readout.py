@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from latent_ssm.data.angles import wrap
 from latent_ssm.nn.layers import Columns, Corrected, Standardise
 from latent_ssm.nn.soap import Soap
 
@@ -17,7 +18,7 @@ class Readout(nn.Module):
     def __init__(self, state_size: int, periods: Sequence[float | None]) -> None:
         super().__init__()
         self.states = Standardise(state_size)
-        self.labels = Columns(periods)
+        self.labels = Columns(periods).double()
         self.periods = periods
         self.register_buffer("residual", torch.zeros(len(periods)))
         with torch.random.fork_rng(devices=[]):
@@ -44,6 +45,5 @@ class Readout(nn.Module):
             optimiser.step(torch.autograd.grad(loss, optimiser.parameters))
         misses = self.requires_grad_(False)(states.detach()) - labels
         for index, (miss, period) in enumerate(zip(misses.T, self.periods, strict=True)):
-            nearest = miss - period * (miss / period).round() if period else miss
-            self.residual[index] = nearest.square().mean().sqrt()
+            self.residual[index] = (wrap(miss, period) if period else miss).square().mean().sqrt()
         return self

@@ -7,6 +7,7 @@ from typing import Any
 
 import jinja2
 import numpy as np
+import torch
 from PIL import Image
 
 from latent_ssm import video
@@ -130,12 +131,9 @@ def _dynamics(model: LatentSSM) -> dict[str, Any]:
 def _place(model: LatentSSM, state: np.ndarray) -> str:
     """A state in the user's own terms where there are any."""
     values: dict[str, Any] = {} if model.readout is None else model.read_labels(state)
-    if model.can_decode:
-        decoded = model.decode(state)
-        for stream in model.description.streams:
-            if stream.kind == "vector":
-                readings = decoded[stream.name] if model.description.named else decoded
-                values |= zip(stream.column_names, readings, strict=True)
+    for index in model.decodable("vector"):
+        readings = model.restore(torch.from_numpy(state).float(), index).tolist()
+        values |= zip(model.description.streams[index].column_names, readings, strict=True)
     values = values or {f"state {i}": value for i, value in enumerate(state)}
     named = list(values.items())[:MOST_CHARTS]
     return ", ".join(f"{name} = {figure(float(value))}" for name, value in named)

@@ -48,7 +48,7 @@ def finish(objective: Objective, training: Feed, validation: Feed, readout_steps
         pool = training.pool
         rows = pool.data.rows[pool.rows(batch.starts, knots)[:, -1].cpu().numpy()]
         readout = Readout(model.state_size, [label.period for label in model.description.labels])
-        labels = torch.from_numpy(pool.data.labels[rows]).float()
+        labels = torch.from_numpy(pool.data.labels[rows])
         model.keep_readout(readout.fit(states, labels, readout_steps))
 
 

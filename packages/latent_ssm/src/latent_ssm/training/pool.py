@@ -13,6 +13,7 @@ from torch import Tensor
 
 from latent_ssm.data.arrays import check_finite
 from latent_ssm.data.trajectories import Trajectories
+from latent_ssm.inputs import typed_for
 from latent_ssm.network import Network
 from latent_ssm.nn.thinning import merge_steps, strides_for
 
@@ -43,8 +44,7 @@ def read_rows(data: Trajectories) -> Iterator[list[Tensor]]:
         for array in arrays:
             check_finite(f"The block of observations from row {block.start}", array)
         for start in range(0, len(arrays[0]), count):
-            parts = [torch.tensor(array[start : start + count]) for array in arrays]
-            yield [part if part.dtype == torch.uint8 else part.float() for part in parts]
+            yield [torch.tensor(array[start : start + count]) for array in arrays]
 
 
 @torch.no_grad()
@@ -144,7 +144,8 @@ class Pool(Knots):
 
 
 def _cacheable(model: Network, observations: list[Tensor], for_decoder: bool) -> list[Tensor]:
-    observations = [values.to(model.action_low.device) for values in observations]
+    pairs = zip(model.description.streams, observations, strict=True)
+    observations = [typed_for(*pair).to(model.action_low.device) for pair in pairs]
     decoded = model.learned_streams if for_decoder else []
     return [*model.prepare(observations), *(model.converter(i)(observations[i]) for i in decoded)]
 

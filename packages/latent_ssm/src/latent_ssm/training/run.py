@@ -112,7 +112,7 @@ def train(
 def _save(model: LatentSSM, folder: Path, keep_checkpoint: bool) -> None:
     model.save(folder)
     (folder / runs.REPORT).unlink(missing_ok=True)  # it showed the model that was replaced
-    remove_partials(folder)
+    remove_partials(folder / runs.CHECKPOINT)
     if not keep_checkpoint:
         (folder / runs.CHECKPOINT).unlink(missing_ok=True)
 
@@ -141,10 +141,7 @@ def _check_folder(
                 "with --overwrite, or choose another folder with -o."
             )
         return None, config or Config()
-    if checkpoint.exists():
-        saved = runs.parse_record(runs.read_tensors(checkpoint)[1].get("record", ""), checkpoint)
-    else:
-        saved = runs.read_record(folder)
+    saved = runs.record_to_resume(folder) or runs.read_record(folder)  # which says what is missing
     config = config or saved.config
     changed = [
         key for key, value in saved.config if key != "device" and getattr(config, key) != value

@@ -12,7 +12,7 @@ from latent_ssm.data.description import Stream
 from latent_ssm.data.trajectories import Trajectories
 from latent_ssm.errors import ConfigError, DataError
 from latent_ssm.model import LatentSSM
-from latent_ssm.nn.encoders import ENCODER_PIXELS, ImageFeatures, StreamEncoder, columns_of
+from latent_ssm.nn.encoders import ENCODER_PIXELS, ImageFeatures, StreamEncoder
 from latent_ssm.nn.images import Frames
 from latent_ssm.nn.layers import Columns, ridge
 from latent_ssm.training import backgrounds
@@ -21,6 +21,7 @@ from latent_ssm.training.pool import Knots, map_rows
 
 FIT_VALUES = 12 << 20  # pixels that a basis is fitted on, and that anchors may hold
 MAX_TRAINED_SENSORS = 256
+FAR_FROM_ZERO = 1000  # standard deviations, as with map coordinates
 MOST_NOISE = 0.1  # a larger change in a pixel is never ignored
 
 
@@ -45,12 +46,10 @@ def _pick(
     data: Trajectories, stream: Stream, rows: np.ndarray, convert: Callable[[Tensor], Tensor]
 ) -> Tensor:
     """`convert` on single rows of one stream."""
-    values = data.streams[stream.name]
-    chunks = np.array_split(rows, 1 + len(rows) * data.row_bytes // (1 << 22))
-    raw = (
-        torch.from_numpy(np.concatenate([values[r : r + 1] for r in c])) for c in chunks if len(c)
+    chunks = np.array_split(
+        rows[:, None], min(len(rows), 1 + len(rows) * data.row_bytes // (1 << 22))
     )
-    return torch.cat([convert(x if x.dtype == torch.uint8 else x.float()) for x in raw])
+    return torch.cat([convert(torch.from_numpy(data.stream_at(stream, c)[:, 0])) for c in chunks])
 
 
 def _spread_over(count: int, values_each: int, most: int = 4000) -> np.ndarray:
@@ -88,10 +87,19 @@ def read_sensors(sample: Trajectories, index: int) -> Reading:
             f"{MAX_TRAINED_SENSORS}. Import fewer with --outputs."
         )
     (readings,) = map_rows(sample, lambda observations: [observations[index]])
-    fixed = columns_of(stream)
+    fixed = Columns(stream.column_periods).double()
     fixed.fit(readings)
     codes = fixed(readings)
     return Reading(fixed, codes, Coordinates(codes, codes, torch.tensor(True), fixed.size))
+
+
+def as_modelled(stream: Stream, reading: Reading) -> Stream:
+    """Sensors are float32, unless one is so far from zero that its changes would be lost."""
+    if not isinstance(reading.fixed, Columns):
+        return stream
+    scaling = reading.fixed.standardise
+    far = (scaling.mean.abs() > FAR_FROM_ZERO * scaling.scale).any()
+    return stream.model_copy(update={"dtype": "float64" if far else "float32"})
 
 
 def encoding_of(stream: Stream, reading: Reading, custom: nn.Module | None) -> StreamEncoding:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from latent_ssm.architecture import Architecture
 from latent_ssm.config import Config
+from latent_ssm.data.arrays import spans_of
 from latent_ssm.data.splits import TrainedParts
 from latent_ssm.data.trajectories import Trajectories
 from latent_ssm.errors import ConfigError, DataError
@@ -17,7 +18,14 @@ from latent_ssm.runs import RunRecord
 from latent_ssm.training import timescales
 from latent_ssm.training.pool import Knots, action_vectors, sample_stretches
 from latent_ssm.training.schedule import SCARCE_STEPS
-from latent_ssm.training.streams import Anchors, encoding_of, fit_stream, read_images, read_sensors
+from latent_ssm.training.streams import (
+    Anchors,
+    as_modelled,
+    encoding_of,
+    fit_stream,
+    read_images,
+    read_sensors,
+)
 
 SURVEY_FRAMES = 20_000
 SURVEY_READINGS = 200_000
@@ -31,8 +39,7 @@ def _plan_time(
 
     `room` is how many observations a window may take.
     """
-    ends, dt = np.cumsum(sample.lengths), sample.dt
-    spans, time = np.stack([ends - sample.lengths, ends], axis=1), sample.time[sample.rows]
+    spans, time, dt = spans_of(sample.lengths), sample.time[sample.rows], sample.dt
     rate, longest, noisy = timescales.pace(codes, time, spans, dt)
     usual = config.stride or int(np.clip(longest / dt, 1, max(1, room // 24)))
     finest = min(np.diff(time[start:stop]).mean() for start, stop in spans)
@@ -125,7 +132,9 @@ def survey(
     )
     record = RunRecord(
         config=config,
-        description=description,
+        description=description.model_copy(
+            update={"streams": tuple(map(as_modelled, streams, readings))}
+        ),
         architecture=architecture,
         trained_parts=trained_parts,
     )

@@ -10,6 +10,7 @@ import numpy as np
 from pydantic import ValidationError
 
 from latent_ssm.data import hdf5
+from latent_ssm.data.arrays import spans_of
 from latent_ssm.data.description import Description
 from latent_ssm.data.readers.assembly import Sink, assemble
 from latent_ssm.data.readers.episodic import overlaps
@@ -56,10 +57,9 @@ def read_with_notes(sources: Sources, **options: Any) -> Imported:
         blocks.setdefault(key, []).append(rows)
 
     description, arrays, notes = job.convert(keep, "data.h5")
-    offsets = arrays["episode_offsets"]
     data = Trajectories(
         description,
-        np.stack([offsets[:-1], offsets[1:]], axis=1),
+        spans_of(np.diff(arrays["episode_offsets"])),
         {
             stream.name: np.concatenate(blocks.pop(f"observations/{index}"))
             for index, stream in enumerate(description.streams)
@@ -98,9 +98,9 @@ class _Job:
         ]
         if not self.given:
             raise DataError("No recording was given.")
-        self.typed = {name: value for name, value in options.items() if value is not None}
+        typed = {name: value for name, value in options.items() if value is not None}
         try:
-            self.options = Options(**self.typed)
+            self.options = Options(**typed)
         except ValidationError as error:
             raise ConfigError(f"Bad option: {summarise(error)}.") from None
         self.paths = [path for source in self.given for path in expand(source)]
@@ -133,7 +133,8 @@ class _Job:
         try:
             description, arrays = assemble(recordings(self.paths, self.options), sink, notes)
         except NeedsOptionsError as error:
-            raise DataError(f"{error} Run:\n  {self._command(output, error.flags)}") from None
+            command = self._command(output, error.flags)
+            raise NeedsOptionsError(f"{error} Run:\n  {command}", error.flags) from None
         except ValidationError as error:
             raise DataError(f"{self.given[0]} cannot be used: {summarise(error)}.") from None
         return description, arrays, list(dict.fromkeys(notes))

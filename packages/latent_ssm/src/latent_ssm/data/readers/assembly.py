@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from latent_ssm.data.angles import detect_period
+from latent_ssm.data.arrays import spans_of
 from latent_ssm.data.description import UNNAMED, Actions, Description, Label, Stream
 from latent_ssm.data.readers.frames import Frames
 from latent_ssm.data.readers.options import fold, listing
@@ -54,7 +55,7 @@ def assemble(
     for key in arrays.keys() & {"actions", "rewards"}:
         arrays[key] = arrays[key].copy()
         arrays[key][offsets[1:] - 1] = 0
-    description = _describe(first, arrays, offsets, periods, notes)
+    description = _describe(first, arrays, spans_of(lengths), periods, notes)
     for key in [key for key in arrays if key.startswith("observations/")]:
         sink(key, arrays.pop(key))
     return description, arrays | {"episode_offsets": offsets}
@@ -87,12 +88,10 @@ def _layout(recording: Recording) -> str:
 def _describe(
     first: Recording,
     arrays: dict[str, np.ndarray],
-    offsets: np.ndarray,
+    spans: np.ndarray,
     known: dict[str, float],
     notes: list[str],
 ) -> Description:
-    spans = np.stack([offsets[:-1], offsets[1:]], axis=1)
-
     def period_of(name: str, values: np.ndarray) -> float | None:
         period = known.get(name) or detect_period(values, spans)
         if period:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from latent_ssm.data.angles import detect_period
+from latent_ssm.data.angles import detect_period, wrap
 from latent_ssm.data.readers.frames import Frames
 from latent_ssm.data.readers.offset import REACH, estimate_offset
 from latent_ssm.data.readers.options import NeedsOptionsError
@@ -49,7 +49,7 @@ class Log:
         before, after = stamps - self.time[row], self.time[row + 1] - stamps
         change = values[row + 1] - values[row]
         if period:
-            change -= period * np.round(change / period)
+            change = wrap(change, period)
         between = values[row] + change * before / (before + after)
         if period:
             low = -period / 2 if finite.min() < -period / 4 else 0.0

@@ -36,6 +36,12 @@ class NeedsOptionsError(DataError):
         self.flags = flags
 
 
+class NoColumnError(DataError):
+    def __init__(self, message: str, name: str = "") -> None:
+        super().__init__(message)
+        self.name = name
+
+
 class Options(Record):
     """The options of `latent-ssm import`. Each takes its command-line text or a Python value."""
 
@@ -159,4 +165,4 @@ def find_name(typed: str, names: list[str], where: str) -> str:
             raise DataError(f"{where} has several columns called {typed!r}: {listing(found)}.")
     close = get_close_matches(typed, names, 1)
     hint = f" Did you mean {close[0]!r}?" if close else ""
-    raise DataError(f"{where} has no column {typed!r}. It has: {listing(names)}.{hint}")
+    raise NoColumnError(f"{where} has no column {typed!r}. It has: {listing(names)}.{hint}", typed)
