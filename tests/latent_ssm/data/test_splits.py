@@ -57,3 +57,11 @@ def test_the_held_out_block_is_the_last_that_moves(moving, held):
     training, validation = splits.split(data, 0.1, 5)
     assert validation.spans.tolist() == [held]
     assert sorted([*training.rows, *validation.rows]) == list(range(1000))
+
+
+@pytest.mark.parametrize("column", [0, 1])
+def test_the_only_visit_to_a_range_is_not_held_out(column):
+    signals = np.sin(0.1 * np.arange(1000))[:, None].repeat(2, 1)
+    signals[900:, column] *= 2
+    data = Trajectories.from_arrays([signals[:, :1]], [signals[:-1, 1:]], dt=0.1)
+    assert splits.split(data, 0.1, 5)[1].spans.tolist() == [[800, 900]]

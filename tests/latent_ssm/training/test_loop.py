@@ -82,7 +82,10 @@ def test_the_papers_other_predictors_learn(spring_log, solver):
     assert curves[-1]["losses"]["invariance"] < 0.7 * max(p["losses"]["invariance"] for p in curves)
 
 
-def test_the_best_model_on_validation_is_kept(spring_log, monkeypatch):
+@pytest.mark.parametrize(("episodes", "kept", "other"), [(50, 2, -1), (8, -1, 2)])
+def test_the_best_model_is_kept_if_validation_can_tell(
+    spring_log, monkeypatch, episodes, kept, other
+):
     seen = []
 
     def score(objective, batch):
@@ -91,9 +94,9 @@ def test_the_best_model_on_validation_is_kept(spring_log, monkeypatch):
 
     monkeypatch.setattr("latent_ssm.training.objective.Objective.score", score)
     stage = PRESETS["default"]["stages"][1]
-    model = fit(spring_log, stages=[stage])
-    assert differing(model, seen[2]) == ["bounds"]  # these are set after the last step
-    assert "field.linear" in differing(model, seen[-1])
+    model = fit(spring_log[:episodes], stages=[stage | {"horizon": 6}])
+    assert differing(model, seen[kept]) == ["bounds"]  # these are set after the last step
+    assert "field.linear" in differing(model, seen[other])
 
 
 def test_data_on_disk_trains_the_same_through_changing_pools(spring_film, tmp_path, monkeypatch):

@@ -82,6 +82,31 @@ def test_forecasts_stop_where_the_sensor_saturates(machines):
     assert low < readings.min() - 1
 
 
+def test_a_short_log_of_a_tank_that_overflows():
+    flows = np.random.default_rng(0).uniform(0, 1.5, (2, 50)).repeat(20, 1)
+    levels = np.full((2, 1001), 0.5)
+    for k in range(1000):
+        levels[:, k + 1] = (levels[:, k] + 0.1 * (flows[:, k] - levels[:, k] ** 0.5)).clip(0.01, 1)
+    levels, flows = levels[..., None], flows[..., None]
+    data = Trajectories.from_arrays(levels[:1], flows[:1], dt=1)
+    model = latent_ssm.train(data, Config(steps=600, device="cpu"), progress=False)
+    result = latent_ssm.evaluate(model, Trajectories.from_arrays(levels[1:], flows[1:], dt=1))
+    assert result.verdict.passed  # though most forecasts meet the brim
+    assert result.simulation.channels[0].fit_percent > 90
+
+
+def test_readings_far_from_zero_keep_their_digits(machines):
+    states, actions = machines.simulate(machines.spring, 2, episodes=60)
+    northings = 5_400_000 + 0.1 * states[..., :1]  # float32 has steps of 0.5 here
+    data = Trajectories.from_arrays(
+        northings[10:], actions[10:], dt=0.1, labels={"true": northings[10:, :, 0]}
+    )
+    model = latent_ssm.train(data, Config(steps=300, device="cpu"), progress=False)
+    assert machines.miss(model, northings[:10], actions[:10]) < 0.1
+    read = model.read_labels(model.encode(northings[:10], actions[:10]))["true"]
+    assert read == pytest.approx(northings[:10, -1, 0], abs=0.005)
+
+
 def test_two_degrees_of_freedom_in_colour_with_two_inputs(machines):
     def table(x, u):
         return np.hstack([x[:, 2:], -x[:, :2] * [1, 6] - 0.5 * x[:, 2:] + u * [0.8, 3]])

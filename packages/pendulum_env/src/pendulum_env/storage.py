@@ -105,8 +105,7 @@ class DatasetWriter:
             maxshape=(None, *row.shape),
             dtype=row.base,
             chunks=(_IMAGE_CHUNK_ROWS if row.ndim > 1 else _CHUNK_ROWS, *row.shape),
-            compression="gzip",
-            compression_opts=1,
+            compression=1 if row.ndim > 1 else None,  # gzip, at its quickest
         )
 
 
@@ -120,10 +119,12 @@ def replacing(path: Path) -> Iterator[h5py.File]:
         leftover.unlink(missing_ok=True)  # of a writer that was killed
     partial = path.with_name(f".{path.name}.{uuid4().hex[:8]}.partial")
     try:
-        with h5py.File(partial, "x") as file:
-            yield file
-        with partial.open("r+b") as written:
-            os.fsync(written.fileno())
+        with partial.open("x+b") as raw:
+            # On a full disk, HDF5's own driver and its chunk cache crash instead of raising.
+            with h5py.File(raw, "w", rdcc_nbytes=0) as file:
+                yield file
+            raw.flush()
+            os.fsync(raw.fileno())
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

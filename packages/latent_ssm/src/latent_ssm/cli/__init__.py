@@ -25,8 +25,8 @@ class _Commands(click.Group):
         except BrokenPipeError:
             raise  # click ends quietly when the reader of a pipe has left
         except OSError as error:
-            named = error.filename is not None and error.strerror
-            message = f"{error.filename}: {error.strerror}." if named else str(error)
+            where = "" if error.filename is None else f"{error.filename}: "
+            message = f"{where}{error.strerror}." if error.strerror else str(error)
             raise click.ClickException(message) from error
         except ValueError as error:
             from latent_ssm.errors import LatentSSMError

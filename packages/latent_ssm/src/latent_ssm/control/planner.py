@@ -104,12 +104,14 @@ class Planner(Controller):
         start, self._steps_done = self._plan[shifted.clamp(max=len(self._plan) - 1)], done
 
         score = partial(self._score, state)
-        self._plan = self._search.improve(start[: self._near], score, self._iterations)
+        plan, rounds = start[: self._near], self._iterations
         if self._near < self._far:
-            ending = self._distances(self._states(state, self._plan[None]))[0, self._near // 2 :]
+            # The first round tells whether a short plan will do. The others go to the one chosen.
+            plan, rounds = self._search.improve(plan, score, 1), max(1, rounds - 1)
+            ending = self._distances(self._states(state, plan[None]))[0, self._near // 2 :]
             if not ending.mean() < REACHED:
-                # A way to a far target need not be fine, so it gets one round less.
-                self._plan = self._search.improve(start, score, max(1, self._iterations - 1))
+                plan = start
+        self._plan = self._search.improve(plan, score, rounds)
         return self._plan[0]
 
     def _states(self, state: Tensor, plans: Tensor) -> Tensor:

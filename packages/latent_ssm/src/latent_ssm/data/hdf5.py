@@ -155,5 +155,10 @@ class Writer:
 @contextmanager
 def writing(path: StrPath) -> Iterator[Writer]:
     """A writer whose file replaces `path` only if the block succeeds."""
-    with replacing(path) as scratch, h5py.File(scratch, "w") as file:
+    # On a full disk, HDF5's own driver and its chunk cache crash instead of raising an OSError.
+    with (
+        replacing(path) as scratch,
+        scratch.open("w+b") as raw,
+        h5py.File(raw, "w", rdcc_nbytes=0) as file,
+    ):
         yield Writer(file)
