@@ -104,14 +104,14 @@ class Planner(Controller):
         start, self._steps_done = self._plan[shifted.clamp(max=len(self._plan) - 1)], done
 
         score = partial(self._score, state)
-        plan, rounds = start[: self._near], self._iterations
+        plan, rounds, coarse = start[: self._near], self._iterations, False
         if self._near < self._far:
             # The first round tells whether a short plan will do. The others go to the one chosen.
             plan, rounds = self._search.improve(plan, score, 1), max(1, rounds - 1)
             ending = self._distances(self._states(state, plan[None]))[0, self._near // 2 :]
             if not ending.mean() < REACHED:
-                plan = start
-        self._plan = self._search.improve(plan, score, rounds)
+                plan, coarse = start, True  # a way to a far target need not be fine
+        self._plan = self._search.improve(plan, score, rounds, coarse)
         return self._plan[0]
 
     def _states(self, state: Tensor, plans: Tensor) -> Tensor:

@@ -28,8 +28,8 @@ class Search:
     def __init__(self, low: Tensor, high: Tensor, discrete: bool, candidates: int) -> None:
         self.low, self.high, self.discrete = low, high, discrete
         self.generator = torch.Generator()
-        self.each = -(-candidates // len(CORRELATIONS))
-        sizes = torch.logspace(*(DISCRETE_DECADES if discrete else CONTINUOUS_DECADES), self.each)
+        each = -(-candidates // len(CORRELATIONS))
+        sizes = torch.logspace(*(DISCRETE_DECADES if discrete else CONTINUOUS_DECADES), each)
         self.sizes = sizes[:, None, None] * (1 if discrete else high - low)
 
     def allowed(self, plans: Tensor) -> Tensor:
@@ -37,12 +37,17 @@ class Search:
             return torch.nn.functional.one_hot(plans.argmax(-1), plans.shape[-1]).float()
         return plans.clamp(self.low, self.high)
 
-    def improve(self, plan: Tensor, score: Score, iterations: int) -> Tensor:
-        """A plan that is no worse. One whose cost is not finite never wins."""
-        kept = plan[None]
+    def improve(self, plan: Tensor, score: Score, iterations: int, coarse: bool = False) -> Tensor:
+        """A plan that is no worse. One whose cost is not finite never wins.
+
+        A `coarse` search saves time by leaving out the finer half of the noise.
+        """
+        kept, sizes = plan[None], self.sizes[coarse * len(self.sizes) // 2 :]
         for _ in range(iterations):
-            white = torch.randn(len(CORRELATIONS), self.each, *plan.shape, generator=self.generator)
-            noise = torch.einsum("cij,cnjm->cnim", _smoothers(len(plan)), white) * self.sizes
+            white = torch.randn(
+                len(CORRELATIONS), len(sizes), *plan.shape, generator=self.generator
+            )
+            noise = torch.einsum("cij,cnjm->cnim", _smoothers(len(plan)), white) * sizes
             plans = self.allowed(torch.cat([kept, plan + noise.flatten(0, 1)]))
             costs = score(plans).nan_to_num(torch.inf, torch.inf, torch.inf)
             ranked = plans[costs.argsort(stable=True)]
