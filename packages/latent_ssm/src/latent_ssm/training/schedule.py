@@ -12,7 +12,7 @@ from latent_ssm.config import Config, Stage
 WARM_UP_STEPS = 30
 LEAST_STAGE_STEPS = 500  # an epoch limit never cuts a stage shorter than this
 SCARCE_STEPS = 2000  # a shorter recording is soon learned by heart
-SCARCE_BATCH, SCARCE_EPOCHS = 24, 16
+SCARCE_BATCH, SCARCE_EPOCHS = 12, 8
 
 
 def fitted_to(stage: Stage, steps: int) -> Stage:

@@ -124,7 +124,7 @@ def survey(
         dt=sample.dt,
         knot_dt=knot_dt,
         uneven=bool(dts.std(correction=0) > 0.01 * knot_dt),
-        width=config.width or (32 if scarce else min(128, 32 + 8 * codes.shape[1])),
+        width=config.width or (64 if scarce else min(128, 32 + 8 * codes.shape[1])),
         plain=scarce or not cameras,
         solver=config.solver,
         substeps=config.substeps or (2 if motion > 0.12 else 1),
