@@ -17,6 +17,7 @@ from latent_ssm.training.streams import Anchors
 ANCHORED = {"imitation", "retention", "anchor"}
 ENCODER_LOSSES = {*ANCHORED, "whitening", "contractive"}
 NEED_EVERY_STATE = {"variance", "invariance", "covariance", "lipschitz"}
+ANCHOR_SLACK = 0.3  # of a coordinate's spread
 NOISY_PIXELS = 0.06  # noise at which the contractive loss has a weight of one
 CONTRACTIVE_ROWS = 8  # its double backward pass is dear, so it sees part of the batch
 
@@ -130,7 +131,9 @@ class Objective(nn.Module):
             rows = batch.starts % len(prepared)
             codes = self.model.encoder.get_submodule(f"streams.{index}")(prepared[rows])
             misses["imitation"].append(codes - guess[rows])
-            misses["anchor"].append((codes - guess[rows]) * bold)
+            miss = (codes - guess[rows]) * bold
+            # Steep beyond the slack, or the encoder may tear a loop open where it is seldom crossed.
+            misses["anchor"].append(miss * (1 + (miss / ANCHOR_SLACK).square()).sqrt())
             misses["retention"].append(self.heads[str(index)](codes) - news[rows])
         return {name: joined(torch.cat(miss, 1)).square().mean() for name, miss in misses.items()}
 
