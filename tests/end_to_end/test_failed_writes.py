@@ -46,6 +46,7 @@ def test_a_full_disk_is_named_and_changes_nothing(folder, writer):
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000)),
         capture_output=True,
         text=True,
+        check=False,
     )
     assert result.returncode == 1
     assert "File too large" in result.stderr

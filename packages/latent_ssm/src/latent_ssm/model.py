@@ -15,6 +15,7 @@ from latent_ssm.devices import pick_device
 from latent_ssm.errors import ConfigError, DataError, LatentSSMError, RunError
 from latent_ssm.files import StrPath
 from latent_ssm.network import Network
+from latent_ssm.nn.jacobians import with_jacobians
 from latent_ssm.nn.readout import Readout
 
 Encoders = nn.Module | Mapping[str, nn.Module] | None
@@ -191,10 +192,9 @@ class LatentSSM(Network):
         leading = tuple(states.shape[:-1])
         actions = inputs.action_tensor(self.description.actions, action, leading, "action")
         count = states[..., 0].numel()
-        jacobians = torch.vmap(
-            torch.func.jacrev(lambda s, u: self.derivative(s[None], u[None])[0], argnums=(0, 1))
-        )(*(t.reshape(count, t.shape[-1]).to(self.device) for t in (states, actions)))
-        a, b = (_like(state, j.detach().reshape(*leading, *j.shape[1:])) for j in jacobians)
+        rows = (t.reshape(count, t.shape[-1]).to(self.device) for t in (states, actions))
+        _, *jacobians = with_jacobians(self.derivative, *rows)
+        a, b = (_like(state, j.reshape(*leading, *j.shape[1:])) for j in jacobians)
         return a, b
 
     def save(self, path: StrPath) -> None:

@@ -1,5 +1,6 @@
 """The two steps of an extended Kalman filter, in float64, on any leading batch axes."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 from latent_ssm import inputs
 from latent_ssm.errors import ControlError
 from latent_ssm.model import LatentSSM
+from latent_ssm.nn.jacobians import with_jacobians
 
 
 def as_covariance(name: str, values: Any, size: int, definite: bool = False) -> Tensor:
@@ -30,15 +32,9 @@ def as_covariance(name: str, values: Any, size: int, definite: bool = False) -> 
 def step_jacobians(
     model: LatentSSM, states: Tensor, actions: Tensor, dts: Tensor, substeps: int | None = None
 ) -> tuple[Tensor, Tensor]:
-    """`model.step` [B, D] and its Jacobian [B, D, D], from one backward pass over D copies."""
-    count, size = states.shape
-    with torch.inference_mode(False), torch.enable_grad():
-        copies, held, seconds = (
-            values.float().repeat_interleave(size, 0) for values in (states, actions, dts)
-        )
-        after = model.step(copies.requires_grad_(), held, seconds, substeps)
-        (rows,) = torch.autograd.grad(after, copies, torch.eye(size).repeat(count, 1))
-    return after.detach()[::size].double(), rows.view(count, size, size).double()
+    """`model.step` [B, D] and its Jacobian [B, D, D]."""
+    after, slopes, *_ = with_jacobians(partial(model.step, substeps=substeps), states, actions, dts)
+    return after.double(), slopes.double()
 
 
 def spread_axes(covariance: Tensor) -> Tensor:

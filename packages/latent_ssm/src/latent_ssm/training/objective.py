@@ -132,7 +132,7 @@ class Objective(nn.Module):
             codes = self.model.encoder.get_submodule(f"streams.{index}")(prepared[rows])
             misses["imitation"].append(codes - guess[rows])
             miss = (codes - guess[rows]) * bold
-            # Steep beyond the slack, or the encoder may tear a loop open where it is seldom crossed.
+            # Steep beyond the slack, or the encoder may tear a loop open where few cross it.
             misses["anchor"].append(miss * (1 + (miss / ANCHOR_SLACK).square()).sqrt())
             misses["retention"].append(self.heads[str(index)](codes) - news[rows])
         return {name: joined(torch.cat(miss, 1)).square().mean() for name, miss in misses.items()}
