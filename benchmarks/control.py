@@ -72,7 +72,9 @@ class Bench:
             data = latent_ssm.Trajectories.load(recorded)
             if not path.exists():
                 settings = jobs.peer_settings("lewm", "pendulum")
-                job = jobs.Job("pendulum", "lewm", seconds=seconds, settings=settings)
+                job = jobs.Job(
+                    "pendulum", "lewm", seconds=seconds, settings=settings, cpu_clock=True
+                )
                 with replacing(path) as partial:
                     jobs.train(job, data)[-1][1].save(partial)
             return Plannable(LeWM.load(path), data)

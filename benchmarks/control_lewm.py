@@ -52,6 +52,9 @@ class Plannable:
     def substeps_for(self, seconds: float) -> int:
         return 1
 
+    def thin(self, *history: Any) -> tuple[Any, ...]:
+        return history
+
     def prepare(self, observations: list[Tensor]) -> list[Tensor]:
         return [self.lewm.embed(observations[0])]
 

@@ -9,6 +9,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import av
@@ -43,15 +44,17 @@ def run_import(table: Path) -> None:
     CliRunner().invoke(import_command, arguments, catch_exceptions=False)
 
 
-def time_table(folder: Path, digits: str | None) -> None:
+def time_table(folder: Path, digits: str | None, dates: str | None = None) -> None:
     noise = np.random.default_rng(0).normal(size=(3, ROWS))
     table = pd.DataFrame(dict(zip(("torque", "position", "velocity"), noise, strict=True)))
-    table.insert(0, "time", np.arange(ROWS) / 1000)
+    stamps = pd.date_range("2024-03-05", periods=ROWS, freq="1ms")
+    table.insert(0, "time", stamps.strftime(dates) if dates else np.arange(ROWS) / 1000)
     large, small = folder / "large.csv", folder / "small.csv"
     table.to_csv(large, index=False, float_format=digits)
     table[:1000].to_csv(small, index=False, float_format=digits)
     run_import(small)
-    jobs = (lambda: pd.read_csv(large), lambda: run_import(large), lambda: run_import(small))
+    read = partial(pd.read_csv, large, parse_dates=["time"] if dates else [], date_format=dates)
+    jobs = (read, lambda: run_import(large), lambda: run_import(small))
     rounds = [[seconds(job) for job in jobs] for _ in range(REPEATS)]
     peer, ours, fixed = map(statistics.median, zip(*rounds, strict=True))
     print(
@@ -77,5 +80,6 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         for digits in ("%.4f", None):
             time_table(Path(scratch), digits)
+        time_table(Path(scratch), "%.4f", "%d.%m.%Y %H:%M:%S.%f")
         for count in VIDEO_FRAMES:
             weigh_video(Path(scratch), count)
