@@ -10,7 +10,7 @@ from latent_ssm.model import LatentSSM
 from latent_ssm.training import parallel
 from latent_ssm.training.pool import Batch, Pool, pool_capacity, sample_stretches
 
-POOL_STEPS = 1000  # before data larger than a pool moves on to the next
+POOL_STEPS = 2000  # before data larger than a pool moves on to the next
 VALIDATION_WINDOWS = 512
 
 
@@ -24,7 +24,7 @@ class Feed:
         self.model, self.data, self.share = model, data, share
         plan = model.architecture
         self.most_horizon = max(1, (room - 1) // round(plan.knot_dt / plan.dt) + 1 - plan.knots)
-        self.holds: tuple[bool, int] | None = None  # for the decoder or not, and which round
+        self.holds: tuple[int, ...] = ()  # all that the present pool depends on
 
     def length(self, stage: Stage) -> int:
         """Knots in a window. Horizons are stated for a history of 4, and grow with it."""
@@ -41,19 +41,18 @@ class Feed:
         self.capacity, self.piece = max(capacity, 2 * window), max(512, 8 * window)
         self.rotates = self.usable.lengths.sum() > self.capacity
         self.new_stage = True
-        if self.rotates:
-            self.holds = None
 
     def _least_rows(self) -> int:
         return min(self.model.history + 1, int(np.median(self.data.lengths)))
 
     def refresh(self, step: int) -> bool:
         """Make `pool` the one for this step. True if its tensors are not those of the last."""
-        due = (self.for_decoder, step // POOL_STEPS if self.rotates else 0)
+        turn = step // POOL_STEPS
+        due = (self.for_decoder, *((turn, self.capacity, self.piece) if self.rotates else ()))
         if due == self.holds and not self.new_stage:
             return False
         if due != self.holds:
-            seed = [self.model.config.seed, due[1]]
+            seed = [self.model.config.seed, turn]
             rows = sample_stretches(self.usable, self.capacity, self.piece, seed)
             self.pool, self.holds = Pool(self.model, rows, self.for_decoder), due
         self.pool.codes, self.new_stage = None, False
