@@ -85,6 +85,10 @@ def test_a_raw_table_is_read_with_the_runs_column_names():
     expected = latent_ssm.load("runs/rig").predict(y[:, :51], u[:, :50], u[:, 50:55])
     assert written.iloc[:, 1].to_numpy() == pytest.approx(expected.ravel(), abs=1e-4)
 
+    table.rename(columns={ANGLE: "y", "volts": "u"}).to_csv("renamed.csv", index=False)
+    call("predict runs/rig renamed.csv -o same.csv --start 50 --steps 5 --inputs u --outputs y")
+    assert pd.read_csv("same.csv").equals(written)
+
     table.drop(columns="t").to_csv("untimed.csv", index=False)
     result = call("evaluate runs/rig untimed.csv")
     assert "step of 0.05 s" in result.stderr

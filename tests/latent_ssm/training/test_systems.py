@@ -178,3 +178,23 @@ def test_any_shape_comes_back_as_given(preset, shape):
     forecast = model.predict(observations[:, : model.history], steps=2)
     assert forecast.shape == (3, 2, *shape)
     assert np.isfinite(forecast).all()
+
+
+def test_logs_at_two_rates_each_need_their_own_history(machines):
+    states, actions = machines.simulate(
+        machines.spring, 2, episodes=12, steps=2000, dt=5e-3, hold=60
+    )
+    strides = [1] * 8 + [10] * 4
+    data = Trajectories.from_arrays(
+        [x[::k, :1] for x, k in zip(states, strides, strict=True)],
+        [u[::k] for u, k in zip(actions, strides, strict=True)],
+        times=[np.arange(2001)[::k] * 5e-3 for k in strides],
+    )
+    model = latent_ssm.train(data, Config(steps=300, device="cpu"), progress=False)
+    fast, slow = (latent_ssm.forecast(model, data, episode=e, steps=10) for e in (0, 11))
+    assert slow.times[0] < 2 * fast.times[0] < 4
+    table, log, n = slow.table(), data[11], int(slow.rows[0] - data.spans[11, 0]) + 1
+    assert table["y0"].to_numpy() == pytest.approx(table["y0 (measured)"], abs=0.05)
+    state = model.encode(log.observations[None, :n], log.actions[None, : n - 1], log.times[:n])
+    ahead = model.rollout(state, log.actions[None, n - 1 : n], dt=0.05)
+    assert ahead[0] == pytest.approx(slow.states[:1], abs=1e-4)

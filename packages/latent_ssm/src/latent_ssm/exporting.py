@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from latent_ssm.errors import LatentSSMError, import_extra
 from latent_ssm.files import StrPath
 from latent_ssm.model import LatentSSM
+from latent_ssm.nn.layers import Columns
 from latent_ssm.nn.solvers import FIXED_STEP
 from latent_ssm.runs import write_files
 
@@ -80,6 +81,21 @@ def _example_inputs(model: LatentSSM, batch: int) -> tuple[dict[str, Tensor], di
     encoder["dts"] = torch.full((batch, model.history - 1), model.dt)
     step["dt"] = torch.full((batch,), model.dt)
     return encoder, step
+
+
+def _sensors(model: LatentSSM) -> dict[str, dict[str, Any]]:
+    """For each sensor that does not wrap: reading = state[index] * scale + mean."""
+    sensors = {}
+    for number, columns in enumerate(model.encoder.preparers):
+        if isinstance(columns, Columns) and number not in model.learned_streams:
+            names, scaling = model.description.streams[number].column_names, columns.standardise
+            for i, column in enumerate(columns.plain.tolist()):
+                sensors[names[column]] = {
+                    "index": model.coordinates_of(number)[i],
+                    "scale": float(scaling.scale[i]),
+                    "mean": float(scaling.mean[i]),
+                }
+    return sensors
 
 
 @contextmanager
@@ -161,6 +177,7 @@ def export_onnx(model: LatentSSM, folder: StrPath) -> dict[str, float]:
         "action_low": model.action_low.tolist(),
         "action_high": model.action_high.tolist(),
         "inputs": signatures,
+        "sensors": _sensors(model),
         "description": model.description.model_dump(mode="json"),
     }
     write_files(folder, {MANIFEST: json.dumps(manifest, indent=1).encode(), **files})

@@ -171,10 +171,12 @@ def forecast(
 
     By default it starts after one history and goes to the end, or for 200 steps with a camera.
     """
-    data, history = match(model, data), model.history
+    data = match(model, data)
     if not 0 <= episode < len(data):
         raise DataError(f"episode is {episode}; expected 0 to {len(data) - 1}.")
     first, end = data.spans[episode].tolist()
+    plan, knot_stride = model.architecture, int(windows.strides(model, data[[episode]])[0])
+    history = (plan.knots - 1) * knot_stride + 1
     if end - first <= history:
         raise DataError(
             f"Episode {episode} has {end - first} observations; a forecast needs {history + 1}."
@@ -196,17 +198,16 @@ def forecast(
             end = gap
             notes.append(f"A gap in time ends this stretch after observation {gap - first - 1}.")
     # The discrete predictor knows one step length only.
-    discrete = model.architecture.solver == "discrete"
-    stride = int(windows.strides(model, data[[episode]])[0]) if discrete else 1
+    stride = knot_stride if plan.solver == "discrete" else 1
     most = (end - 1 - now) // stride
     if steps is None:
         filmed = any(stream.kind == "image" for stream in model.description.streams)
-        steps = min(most, CAMERA_STEPS * model.architecture.stride // stride) if filmed else most
+        steps = min(most, CAMERA_STEPS * knot_stride // stride) if filmed else most
     if not 1 <= steps <= most:
         raise DataError(f"steps is {steps}; the recorded inputs allow 1 to {most} from there.")
 
-    past = data.windows(np.array([now - history + 1]), history)
-    state = torch.from_numpy(model.encode(past.observations, past.actions, past.times))
+    knots = np.arange(now - history + 1, now + 1, knot_stride)
+    state = windows.encode(model, data, knots[None]).states[:, 0]
     rows = now + stride * np.arange(steps + 1)
     states = windows.roll(model, state, *windows.read_steps(data, rows[None]))[0].numpy()
     if not (finite := np.isfinite(states).all(1)).all():

@@ -17,6 +17,7 @@ from latent_ssm.files import StrPath
 from latent_ssm.network import Network
 from latent_ssm.nn.jacobians import with_jacobians
 from latent_ssm.nn.readout import Readout
+from latent_ssm.nn.thinning import strides_for
 
 Encoders = nn.Module | Mapping[str, nn.Module] | None
 MAX_SUBSTEPS = 100_000
@@ -78,18 +79,21 @@ class LatentSSM(Network):
         `actions` [B, n - 1, m] act between them. Of a longer history, the end is used.
         """
         streams = inputs.observation_tensors(self.description, observations, ("B", "n"))
-        (batch, count), due = streams[0].shape[:2], self.history
-        if count < due:
-            raise DataError(f"observations has {count} steps of history; this model needs {due}.")
-        vectors = inputs.action_tensor(self.description.actions, actions, (batch, count - 1))
+        (batch, count), plan = streams[0].shape[:2], self.architecture
         dts = torch.full((batch, count - 1), self.dt)
         if times is not None:
             dts = inputs.durations("times", inputs.stamps("times", times, batch, count))
+        # `history` is for the fastest recording in the data. A slower one needs fewer rows.
+        usual = dts[:, 1 - self.history :].mean(1).nan_to_num(self.dt)
+        due = (plan.knots - 1) * int(strides_for(usual, plan.knot_dt, plan.stride).max()) + 1
+        if count < due:
+            raise DataError(f"observations has {count} steps of history; this model needs {due}.")
+        vectors = inputs.action_tensor(self.description.actions, actions, (batch, count - 1))
         with self._gradients_for(observations):
             state = self.infer(
-                [values[:, -due:].to(self.device) for values in streams],
-                vectors[:, 1 - due :].to(self.device),
-                dts[:, 1 - due :].to(self.device),
+                [values[:, -self.history :].to(self.device) for values in streams],
+                vectors[:, 1 - self.history :].to(self.device),
+                dts[:, 1 - self.history :].to(self.device),
             )
         return _like(observations, state)
 

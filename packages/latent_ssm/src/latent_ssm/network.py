@@ -132,7 +132,7 @@ class Network(nn.Module):
             return streams, actions, dts
         stride = strides_for(dts.mean(1, keepdim=True), plan.knot_dt, plan.stride)
         back = torch.arange(plan.knots - 1, -1, -1, device=dts.device)
-        knots = plan.history - 1 - stride * back  # [B, knots]
+        knots = dts.shape[1] - stride * back  # [B, knots]
         batch = torch.arange(dts.shape[0], device=dts.device)[:, None]
         steps = merge_steps(actions, dts, knots[:, :-1], knots[:, 1:])
         return [values[batch, knots] for values in streams], *steps

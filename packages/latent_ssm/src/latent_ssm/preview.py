@@ -70,7 +70,10 @@ def summarise(data: Trajectories) -> list[tuple[str, str]]:
     return lines
 
 
-def _between(low: Any, high: Any, spec: str = ".4g") -> str:
+def _between(low: Any, high: Any, spec: str = "") -> str:
+    """By default with enough digits to tell the two apart."""
+    nearness = max(abs(low), abs(high)) / (high - low) if high > low else 1
+    spec = spec or f".{4 + int(np.log10(max(nearness, 1)))}g"
     return f"{low:{spec}}" if low == high else f"{low:{spec}} to {high:{spec}}"
 
 

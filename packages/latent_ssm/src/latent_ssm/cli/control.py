@@ -36,7 +36,7 @@ def _numbers(_: click.Context, __: click.Parameter, given: str | None) -> list[f
 @click.option("--action-low", metavar="U", callback=_numbers, help="[default: as in the data]")
 @click.option("--action-high", metavar="U", callback=_numbers, help="One, or one for each input.")
 @click.option("--lqr", is_flag=True, help="Use linear feedback instead of the planner.")
-@click.option("--horizon", type=click.IntRange(1), help="Steps to plan.  [default: 8 or 30]")
+@click.option("--horizon", type=click.IntRange(1), help="Steps to plan.  [default: from the model]")
 @click.option("--steps", type=click.IntRange(1), default=200, show_default=True, help="At most.")
 @click.option("--seed", type=click.IntRange(0, 2**32 - 1), default=0, show_default=True)
 @click.option(

@@ -17,7 +17,7 @@ RATE_STATES = 256
 # As shares of the data's spread, or of its usual speed:
 APART = 0.3
 LONGEST_MOVE = 0.3
-AT_REST = 0.01
+AT_REST = 0.02
 
 
 @dataclass(frozen=True)
@@ -63,28 +63,45 @@ def _field(model: LatentSSM, states: np.ndarray, action: np.ndarray) -> np.ndarr
     return (torch.stack(each, -1) @ held).double().numpy()
 
 
+def _newton(
+    model: LatentSSM, surface: Surface, state: np.ndarray, action: np.ndarray, on_surface: bool
+) -> np.ndarray:
+    """Newton's method for a state of rest, along the data's surface or in every direction."""
+    longest = LONGEST_MOVE * np.sqrt(surface.states.var(0).sum())
+    for _ in range(NEWTON_STEPS):
+        patch = surface.near(state)
+        if not patch.surrounded:
+            break
+        state, axes = (patch.point, patch.tangents) if on_surface else (state, np.eye(len(state)))
+        slope = axes.T @ jacobians(model, state, action)[0] @ axes
+        drift = axes.T @ _field(model, state[None], action)[0]
+        move = np.linalg.lstsq(slope, -drift, rcond=1e-4)[0]
+        state = state + axes @ move / max(1, np.linalg.norm(move) / longest)
+        if np.linalg.norm(move) < 1e-3 * longest:
+            break
+    return state
+
+
 def _equilibria(model: LatentSSM, surface: Surface) -> tuple[LinearModel, ...]:
-    """Newton's method along the surface, from the slowest states of the data."""
+    """From the slowest states of the data."""
     action = resting_action(model).double().numpy()
-    speeds = np.linalg.norm(_field(model, surface.states, action), axis=1)
-    spread, usual = np.sqrt(surface.states.var(0).sum()), np.sqrt(np.mean(speeds**2))
-    starts = surface.states[speeds.argsort()]
+    rates = _field(model, surface.states, action)
+    spread, usual = np.sqrt(surface.states.var(0).sum()), np.sqrt(np.mean(rates**2, axis=0))
+    starts = surface.states[np.linalg.norm(rates, axis=1).argsort()]
+
+    def rests(state: np.ndarray) -> bool:
+        return bool((np.abs(_field(model, state[None], action)[0]) <= AT_REST * usual).all())
+
     found: list[LinearModel] = []
     for _ in range(STARTS):
         if not len(starts) or len(found) == MOST_EQUILIBRIA:
             break
-        state = starts[0]
-        starts = starts[np.linalg.norm(starts - state, axis=1) > APART * spread]
-        for _ in range(NEWTON_STEPS):
-            patch = surface.near(state)
-            state, tangents = patch.point, patch.tangents
-            drift = tangents.T @ _field(model, state[None], action)[0]
-            if not patch.surrounded or np.linalg.norm(drift) < 1e-4 * usual:
-                break
-            slope = tangents.T @ jacobians(model, state, action)[0] @ tangents
-            move = np.linalg.lstsq(slope, -drift, rcond=1e-4)[0]
-            state = state + tangents @ move / max(1, np.linalg.norm(move) / (LONGEST_MOVE * spread))
-        is_new = all(np.linalg.norm(patch.point - old.state) > APART * spread for old in found)
-        if is_new and patch.surrounded and np.linalg.norm(drift) < AT_REST * usual:
-            found.append(reduce(model, patch.point, action, tangents))
+        state = _newton(model, surface, starts[0], action, on_surface=True)
+        starts = starts[np.linalg.norm(starts - starts[0], axis=1) > APART * spread]
+        if not rests(state):  # the surface of a slowly driven machine may lie beside its rest
+            state = _newton(model, surface, state, action, on_surface=False)
+        patch = surface.near(state)
+        is_new = all(np.linalg.norm(state - old.state) > APART * spread for old in found)
+        if is_new and patch.surrounded and rests(state):
+            found.append(reduce(model, state, action, patch.tangents))
     return tuple(sorted(found, key=lambda point: point.poles[0].real))

@@ -24,6 +24,7 @@ from latent_ssm.files import StrPath
 from latent_ssm.model import LatentSSM
 from latent_ssm.recording import make_env
 
+AT_GOAL = 0.05  # of the spread of the data
 MOST_FRAMES = 600  # a longer episode is filmed at a lower rate
 
 
@@ -43,6 +44,7 @@ class Outcome:
         first, last = self.distances[[0, -1]]
         numbers = {k: v for k, v in self.info.items() if isinstance(v, int | float | np.number)}
         lines = {
+            "Result": "at the goal" if last < AT_GOAL else "NOT at the goal",
             "Steps": f"{len(self.actions)}{', ended by the env' if self.terminated else ''}",
             "Distance": f"{first:.2%} of the data's spread at the start, {last:.2%} at the end",
             "Actions": f"{self.actions.min():.4g} to {self.actions.max():.4g}",

@@ -21,7 +21,7 @@ Cost = Callable[[Tensor, Tensor], Any]
 NEAR_STEPS = 8
 FAR_STEPS = 30
 REACHED = 0.3  # of the coordinates' spread: a short plan that ends this close will do
-SMOOTHNESS = 0.01  # the price of changing the action by its spread, in the same unit
+SMOOTHNESS = 0.01  # the price of changing the action as much as the data does, in the same unit
 SPEEDING = 20.0  # the price of a step at twice the speeds that the data shows
 MOST_STEPS = 1000
 MOST_CANDIDATES = 100_000
@@ -36,7 +36,8 @@ class Planner(Controller):
     tensors of states [N, H, D] and of the actions [N, H, m] that led to them, and returns [N] or
     [N, H].
 
-    With no `horizon`, it looks 8 steps ahead while that reaches the target, and otherwise 30.
+    With no `horizon`, it looks 8 steps ahead while that reaches the target, and otherwise 30. A
+    model with a longer history than 4 looks further.
     """
 
     def __init__(
@@ -66,16 +67,22 @@ class Planner(Controller):
         checks.positive("candidates", candidates, whole=True, most=MOST_CANDIDATES)
         self._search = Search(low, high, model.description.actions.discrete, candidates)
         self._iterations = checks.positive("iterations", iterations, whole=True)
-        self._near, self._far = NEAR_STEPS if cost is None else FAR_STEPS, FAR_STEPS
+        plan = model.architecture
+        near = max(NEAR_STEPS, 2 * plan.knots)  # a long history means slow motion
+        self._far = max(FAR_STEPS, 2 * near)
+        self._near = near if cost is None else self._far
         if horizon is not None:
             self._near = self._far = checks.positive("horizon", horizon, True, MOST_STEPS)
-        plan = model.architecture
         self.step_seconds = max(self.dt, plan.knot_dt)
         self._substeps = math.ceil(model.substeps_for(self.step_seconds) / plan.substeps)
         self._spread, self._cost, self._seed = checks.coordinate_spread(model), cost, seed
         self._velocities = slice(plan.coordinates, min(2 * plan.coordinates, plan.state_size))
+        # The model is untrained at higher speeds, and a search would exploit its errors there.
         seen = model.samples["states"][:, self._velocities].abs().sort(0).values
         self._speeds = seen[int(0.995 * (len(seen) - 1))]
+        # The model is as untrained for inputs that are rougher than the data's.
+        changes = model.samples["validation_actions"].diff(dim=1).square().mean((0, 1)).sqrt()
+        self._usual_change = changes.clamp(0.05 * model.actions.scale, model.actions.scale)
         if goal is not None:
             self.set_goal(goal)
         if reference is not None:
@@ -131,11 +138,10 @@ class Planner(Controller):
             # Unsquared distances keep pulling near the target. Late steps count most, so that a
             # plan may first move away.
             weights = torch.linspace(0.2, 1, plans.shape[1])
-            # The model is untrained at higher speeds, and a search would exploit its errors there.
             speeds = states[..., self._velocities].abs() / self._speeds.clamp(min=1e-3)
             costs = self._distances(states) @ weights + SPEEDING * (speeds - 1).relu().sum((1, 2))
             if not self._search.discrete:
-                changes = plans.diff(dim=1) / self.model.actions.scale
+                changes = plans.diff(dim=1) / self._usual_change
                 costs = costs + SMOOTHNESS * changes.square().sum((1, 2))
         else:
             costs = torch.as_tensor(self._cost(states, plans.clone())).double()

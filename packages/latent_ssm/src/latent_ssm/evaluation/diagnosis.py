@@ -117,9 +117,9 @@ def check_state(
             "state does. Train for longer, or raise hidden_states."
         )
     large = (
-        f"{len(spare)} of the {plan.coordinates} coordinates can be told from the rest, so "
-        f"coordinates = {plan.coordinates - len(spare)} may do as well. An angle that goes all the "
-        "way round rightly takes two, and is not counted."
+        f"Of the {len(learned)} learned coordinates, the other coordinates determine {len(spare)}, "
+        "so fewer may do as well. An angle that goes all the way round rightly takes two, and is "
+        "not counted."
     )
     judgement: Any = "too small" if small or collapsed else "too large" if spare else "fits"
     findings = small + [large] * bool(spare)

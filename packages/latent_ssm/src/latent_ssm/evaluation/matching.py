@@ -100,6 +100,7 @@ def read_for(model: LatentSSM, files: Sequence[StrPath], **options: Any) -> Impo
     while True:
         try:
             data, read_notes = read_with_notes(files, **chosen)
+            data = _by_position(model, data, typed) if raw else data
             return Imported(match(model, data, str(files[0])), notes + read_notes)
         except NoColumnError as error:  # a recording need not have the run's labels
             if "labels" in typed or error.name not in chosen.get("labels", ()):
@@ -113,6 +114,20 @@ def read_for(model: LatentSSM, files: Sequence[StrPath], **options: Any) -> Impo
                 f"{files[0]} has no time stamps, so the run's step of {model.dt:g} s is used. "
                 "If that is wrong, give --dt or --time."
             )
+
+
+def _by_position(model: LatentSSM, data: Trajectories, typed: dict[str, Any]) -> Trajectories:
+    """Drop the names of typed columns if none is the run's, so that their order matches them."""
+    own, found = model.description, data.description
+    known = {fold(name) for stream in own.streams for name in stream.columns + own.actions.columns}
+
+    def unnamed(part: Any, role: str) -> Any:
+        other = role in typed and known.isdisjoint(map(fold, part.columns))
+        return part.model_copy(update={"columns": ()}) if other else part
+
+    streams = tuple(unnamed(stream, "outputs") for stream in found.streams)
+    changes = {"streams": streams, "actions": unnamed(found.actions, "inputs")}
+    return replace(data, description=found.model_copy(update=changes))
 
 
 def _own_options(model: LatentSSM, paths: list[Path], typed: dict[str, Any]) -> dict[str, Any]:

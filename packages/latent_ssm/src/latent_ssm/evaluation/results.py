@@ -52,7 +52,7 @@ class ChannelScore:
 
 @dataclass(frozen=True)
 class Trace:
-    """The longest stretch of a free simulation."""
+    """The stretch of a free simulation that moves most."""
 
     time: np.ndarray  # [T] seconds
     measured: np.ndarray  # [T, n]

@@ -36,7 +36,7 @@ def _evaluate(model: LatentSSM, data: Trajectories) -> Evaluation:
     seen, held, trained = divide(model, data)
     notes = [
         "Scored only on the part of the data that training left out. That includes the validation "
-        "part, which chose the best model, so expect fresh data to score a little worse."
+        "part, which may have chosen the model, so expect fresh data to score a little worse."
         if len(seen)
         else "None of these episodes is one that the run trained on."
     ]
@@ -53,7 +53,7 @@ def _evaluate(model: LatentSSM, data: Trajectories) -> Evaluation:
     sample = windows.encode(model, held, windows.sample_rows(model, held, horizon))
     stride = int(np.median(sample.rows[:, 1] - sample.rows[:, 0]))
     if stride > 1:
-        notes.append(f"One step spans {stride} observations, as in training.")
+        notes.append(f"One step spans {stride} observations.")
     forecast = windows.roll(model, sample.states[:, 0], sample.actions, sample.dts)
     path = torch.cat([sample.states[:, :1], forecast], 1)
     forecast_codes = forecast[..., : sample.codes.shape[-1]]

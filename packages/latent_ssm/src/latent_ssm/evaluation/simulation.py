@@ -1,5 +1,7 @@
 """Free simulation of sensors: one history, then the recorded inputs alone, to the end."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -18,6 +20,7 @@ MOST_STEPS = 30_000  # of one stretch
 MOST_SAMPLES = 200_000
 MOST_VALUES = 1 << 22
 DIVERGED_FIT = -900.0  # percent: an error of ten standard deviations
+Periods = list[float | None]
 
 
 class _Log:
@@ -67,19 +70,23 @@ def simulate(
     linear, baseline = _baseline(model, log, trained)
 
     true, ours = np.vstack(measured), np.vstack(simulated)
-    theirs = None if linear is None else np.vstack(linear)
-    channels = []
-    for i, (name, period) in enumerate(zip(log.names, log.periods, strict=True)):
-        other = (None, None) if theirs is None else score(true[:, i], theirs[:, i], period)
-        channels.append(ChannelScore(name, *score(true[:, i], ours[:, i], period), *other))
+    # About each stretch's own mean, or the offsets between stretches would earn the fit.
+    swings = [_differences(v, _centres(v, log.periods), log.periods) for v in measured]
+    spreads = np.sqrt(np.square(np.vstack(swings)).mean(0)) * (np.ptp(true, axis=0) > 0)
+    scores: list[Any] = [
+        [(None, None)] * len(spreads)
+        if guess is None
+        else map(score, _differences(true, guess, log.periods).T, spreads)
+        for guess in (ours, None if linear is None else np.vstack(linear))
+    ]
+    channels = [ChannelScore(name, *a, *b) for name, a, b in zip(log.names, *scores, strict=True)]
     diverged = any(np.isinf(c.rmse) or (c.fit_percent or 0) < DIVERGED_FIT for c in channels)
-    shown = int(np.argmax([len(values) for values in measured]))
-    pairs = zip(measured[shown].T, simulated[shown].T, log.periods, strict=True)
+    shown = int(np.argmax([np.square(swing / (spreads + 1e-30)).sum() for swing in swings]))
     trace = Trace(
         data.time[log.rows[shown][knots:]],
         measured[shown],
         simulated[shown],
-        np.stack([difference(*pair) for pair in pairs], 1),
+        _differences(measured[shown], simulated[shown], log.periods),
         None if linear is None else linear[shown],
     )
     return Simulation(channels, len(measured), len(true), diverged, baseline, trace)
@@ -105,14 +112,19 @@ def _run_model(model: LatentSSM, data: Trajectories, log: _Log) -> list[Tensor]:
     ]
 
 
-def score(true: np.ndarray, guess: np.ndarray, period: float | None) -> tuple[float, float | None]:
-    """The RMSE, and the fit 100 (1 - RMSE / standard deviation), as MATLAB's `compare` has it."""
-    rmse, spread = (
-        float(np.sqrt(np.square(difference(values, true, period)).mean()))
-        for values in (guess, centre(true, period))
-    )
-    rmse = rmse if np.isfinite(rmse) else np.inf
-    return rmse, 100 * (1 - rmse / spread) if np.ptp(true) > 0 else None
+def _centres(values: np.ndarray, periods: Periods) -> np.ndarray:
+    return np.array(list(map(centre, values.T, periods)))
+
+
+def _differences(a: np.ndarray, b: np.ndarray, periods: Periods) -> np.ndarray:
+    """[T, n], from `a` [T, n] and `b` [T, n] or [n]."""
+    return np.stack(list(map(difference, a.T, b.T, periods)), 1)
+
+
+def score(errors: np.ndarray, spread: float) -> tuple[float, float | None]:
+    """The RMSE, and the fit 100 (1 - RMSE / spread), as MATLAB's `compare` has it."""
+    rmse = float(np.nan_to_num(np.sqrt(np.square(errors).mean()), nan=np.inf, posinf=np.inf))
+    return rmse, float(100 * (1 - rmse / spread)) if spread else None
 
 
 def _baseline(

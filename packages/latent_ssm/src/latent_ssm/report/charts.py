@@ -29,7 +29,8 @@ STYLE = {
     "axes.edgecolor": FAINT,
     "axes.grid": True,
     "axes.axisbelow": True,
-    "axes.formatter.limits": (-3, 5),
+    "axes.formatter.limits": (-3, 8),
+    "axes.formatter.useoffset": False,  # an offset would be printed over the legend
     "grid.color": "#e9ecf0",
     "legend.frameon": False,
     "legend.fontsize": 9,
@@ -110,6 +111,7 @@ def simulation(trace: Trace, channel: int, part: slice) -> Figure:
     bottom.set(xlabel="time (s)", ylabel="residual")
     top.margins(x=0)
     bottom.margins(x=0)
+    bottom.locator_params("x", nbins=5)
     _legend(top)
     return figure
 

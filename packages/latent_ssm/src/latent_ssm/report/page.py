@@ -84,9 +84,9 @@ def _pictures(example: Example) -> dict[str, Any]:
 
 
 def _simulations(simulation: Simulation) -> list[dict[str, Any]]:
-    """For each channel its longest stretch and, if that is dense, a close-up of the end."""
+    """For each channel the liveliest stretch and, if that is dense, a close-up of the end."""
     trace, count = simulation.trace, len(simulation.trace.time)
-    parts = {"the longest stretch": slice(None, None, -(-count // MOST_POINTS))}
+    parts = {"the stretch that moves most": slice(None, None, -(-count // MOST_POINTS))}
     if count > 2 * CLOSE_UP:
         parts[f"the last {CLOSE_UP} steps of it"] = slice(-CLOSE_UP, None)
     return [
@@ -136,4 +136,7 @@ def _place(model: LatentSSM, state: np.ndarray) -> str:
         values |= zip(model.description.streams[index].column_names, readings, strict=True)
     values = values or {f"state {i}": value for i, value in enumerate(state)}
     named = list(values.items())[:MOST_CHARTS]
-    return ", ".join(f"{name} = {figure(float(value))}" for name, value in named)
+    return ", ".join(
+        f"{name} = {value:.8g}" if abs(value) >= 1e6 else f"{name} = {figure(float(value))}"
+        for name, value in named
+    )

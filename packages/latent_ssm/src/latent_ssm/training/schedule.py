@@ -44,6 +44,7 @@ class Schedule:
     def __init__(self, config: Config, stages: Sequence[Stage], started: float) -> None:
         self.config, self.stages, self.started = config, stages, started
         self.at = Position()
+        self.began, self.first = self.now(), 0  # the time and the step from which speed is taken
         self.seconds = math.inf
         if config.minutes is not None:
             # The rest is for what follows the last stage: samples, the readout and saving.
@@ -51,6 +52,7 @@ class Schedule:
 
     def resume(self, position: Position) -> None:
         self.at, self.started = position, time.monotonic() - position.seconds
+        self.began, self.first = position.seconds, position.step
 
     def now(self) -> float:
         return time.monotonic() - self.started
@@ -92,7 +94,10 @@ class Schedule:
         by_clock = self.seconds - self.at.seconds
         if self.config.steps is None:
             return by_clock
-        return min(by_clock, self.at.seconds * (1 / max(self.done, 1e-6) - 1))
+        at, training = self.at, self.at.seconds - self.began
+        return min(
+            by_clock, training * (self.config.steps - at.step) / max(1, at.step - self.first)
+        )
 
     @property
     def learning_rate(self) -> float:
