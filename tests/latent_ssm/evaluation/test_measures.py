@@ -45,9 +45,11 @@ def test_residuals_that_the_history_predicts_are_noticed(hidden):
     assert (share > diagnosis.MISSING_ABOVE) == hidden
 
 
-def verdict_on(*errors, kind="sensor", constant=1.0):
+def verdict_on(*errors, kind="sensor", constant=1.0, brief=False):
     curves = [make_curve("y", kind, "", "", np.full(3, e), np.ones(3), constant) for e in errors]
-    return judge(curves, 1.0, trained=True, collapsed=False, diverged_share=0, simulation=None)
+    return judge(
+        curves, 1.0, trained=True, collapsed=False, diverged_share=0, simulation=None, brief=brief
+    )
 
 
 def test_only_a_clear_win_on_every_observed_quantity_passes():
@@ -56,5 +58,6 @@ def test_only_a_clear_win_on_every_observed_quantity_passes():
     assert verdict_on(0.01, 0.01, 0.01, 1.3).status == "partial"
     assert verdict_on(0.01, kind="latent").status == "partial"
     assert verdict_on(1.0).status == verdict_on(np.nan).status == "failed"
+    assert verdict_on(1.0, brief=True).status == "partial"
     assert verdict_on(0.4, constant=0.4).status == "failed"  # it only learned the mean
     assert verdict_on(0.0, constant=0.0).status == "failed"

@@ -17,6 +17,7 @@ from latent_ssm.model import LatentSSM
 from latent_ssm.nn.readout import Readout
 
 READOUT_STEPS = 600
+FEWEST_FORECASTS = 2  # end to end, in data that can show a model to have failed
 RUNAWAY = 100.0  # times the largest state that the data shows
 MOST_HELD = 0.25  # of the forecasts may end at the model's bounds before they count as diverged
 
@@ -94,6 +95,7 @@ def _evaluate(model: LatentSSM, data: Trajectories) -> Evaluation:
         collapsed=state.collapsed,
         diverged_share=diverged_share,
         simulation=simulation,
+        brief=held.steps < FEWEST_FORECASTS * stride * (model.architecture.knots + horizon),
     )
     if stopped := model.metrics.get("stopped_early"):
         verdict.reasons.append(f"Training ended early because {stopped}.")

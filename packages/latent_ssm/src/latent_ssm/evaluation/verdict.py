@@ -37,8 +37,9 @@ def judge(
     collapsed: bool,
     diverged_share: float,
     simulation: Simulation | None,
+    brief: bool = False,
 ) -> Verdict:
-    """`seconds` is how far the forecasts go."""
+    """`seconds` is how far the forecasts go. `brief` data holds only a few of them."""
 
     def verdict(status: Any, headline: str, *reasons: str) -> Verdict:
         return Verdict(status, status == "good", headline, list(reasons))
@@ -83,6 +84,10 @@ def judge(
     if simulation is not None:
         sentence, doubtful = _on_simulation(simulation)
         (doubts if doubtful else reasons).append(sentence)
+    if brief and min(ratios.values()) > USEFUL_BELOW:
+        advice = "So short a stretch stays near its own mean. Evaluate on a fresh recording."
+        headline = "There is too little data to tell whether the model works."
+        return verdict("partial", headline, *reasons, *doubts, advice)
     if min(ratios.values()) > USEFUL_BELOW:
         advice = "Train for longer, or record more data, with more varied motion and inputs."
         headline = "The model does not clearly beat holding still or giving the mean."
