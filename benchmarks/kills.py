@@ -39,7 +39,7 @@ def main() -> None:
             run = folder / f"run-{runs}"
             while True:
                 before = stamp(run / "checkpoint.safetensors")
-                leftovers = set(run.glob(".partial-*"))
+                leftovers = set(run.glob(".*.partial-*"))
                 quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
                 with subprocess.Popen([*command, run], **quiet) as process:
                     if kills < arguments.kills:
@@ -55,7 +55,7 @@ def main() -> None:
                 if process.returncode == 0:
                     break
                 kills += 1
-                in_writing += bool(set(run.glob(".partial-*")) - leftovers)
+                in_writing += bool(set(run.glob(".*.partial-*")) - leftovers)
             found = load_file(run / "model.safetensors")
             if any(not np.array_equal(found[name], values) for name, values in expected.items()):
                 sys.exit(f"Run {runs} ended with other weights than the unbroken one.")

@@ -89,4 +89,4 @@ def test_kill_9_at_random_moments_changes_nothing(spring_film, tmp_path):
         kills += child.exitcode == -signal.SIGKILL
     assert kills > 0
     assert_same(fit(film, tmp_path, resume=True), unbroken)
-    assert not list(tmp_path.glob(".partial*"))
+    assert not list(tmp_path.glob(".*partial*"))

@@ -198,3 +198,11 @@ def test_logs_at_two_rates_each_need_their_own_history(machines):
     state = model.encode(log.observations[None, :n], log.actions[None, : n - 1], log.times[:n])
     ahead = model.rollout(state, log.actions[None, n - 1 : n], dt=0.05)
     assert ahead[0] == pytest.approx(slow.states[:1], abs=1e-4)
+
+
+def test_a_constant_sensor_stays_put_and_hides_no_pole(machines):
+    states, actions = machines.simulate(machines.spring, 2, episodes=50)
+    model = fit(states * [1, 0] + [0, 5], actions)
+    (rest,) = latent_ssm.analyse(model).equilibria
+    assert rest.poles == pytest.approx([-0.2 + 1.99j, -0.2 - 1.99j], abs=0.05)
+    assert (model.decode(model.rollout(rest.state[None], actions[:1]))[..., 1] == 5).all()

@@ -185,7 +185,8 @@ class Network(nn.Module):
 
     def derivative(self, state: Tensor, action: Tensor) -> Tensor:
         """ds/dt [B, D], per second."""
-        return self.field.bind(self.drive(action))(state.T).T / self.field.time_unit
+        free = self.bounds[0] < self.bounds[1]  # a constant sensor is pinned
+        return free * self.field.bind(self.drive(action))(state.T).T / self.field.time_unit
 
     def reconstruct(self, states: Tensor, stream: int) -> Tensor:
         """States or coordinates [N, ...] to one stream, still in the decoder's size and units."""

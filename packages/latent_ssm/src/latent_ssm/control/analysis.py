@@ -87,7 +87,7 @@ def _equilibria(model: LatentSSM, surface: Surface) -> tuple[LinearModel, ...]:
     action = resting_action(model).double().numpy()
     rates = _field(model, surface.states, action)
     spread, usual = np.sqrt(surface.states.var(0).sum()), np.sqrt(np.mean(rates**2, axis=0))
-    usual = usual.clip(min=0.1 * usual.mean())  # a constant sensor's rate is all round-off
+    usual = usual.clip(min=0.1 * usual.mean())  # a constant sensor's speed is all round-off
     starts = surface.states[np.linalg.norm(rates, axis=1).argsort()]
 
     def rests(state: np.ndarray) -> bool:
