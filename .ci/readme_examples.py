@@ -1,6 +1,7 @@
 """Run a README's Python blocks and `latent-ssm` commands, in order, in the current folder.
 
-Training is cut to seconds. Other shell lines (run.py, pip, git) have checks of their own.
+Training is cut to a few steps, so that a slow machine gets the same model.
+Other shell lines (run.py, pip, git) have checks of their own.
 """
 
 import re
@@ -8,22 +9,22 @@ import subprocess
 import sys
 from pathlib import Path
 
-MINUTES = 0.1
+STEPS = 500
 BLOCK = re.compile(r"^```(\w*)[^\n]*\n(.*?)^```", re.MULTILINE | re.DOTALL)
 COMMAND = re.compile(r"(?:\.venv/bin/)?(latent-ssm\s.*)")
 
 
 def shorten(code: str) -> str:
-    return re.sub(r"(\bminutes\s*=\s*|--minutes\s+)[\d.]+", rf"\g<1>{MINUTES}", code)
+    return re.sub(r"\bminutes(\s*=\s*|\s+)[\d.]+", rf"steps\g<1>{STEPS}", code)
 
 
 def run_commands(block: str) -> int:
     lines = block.replace("\\\n", " ").splitlines()
     commands = [match[1] for line in lines if (match := COMMAND.match(line.strip()))]
     for command in commands:
-        # These two train for minutes when the README leaves the time to its default.
+        # It trains for minutes when the README leaves the time to its default.
         bounded = re.search(r"--(minutes|steps)\b", command.split("#")[0])
-        timed = re.sub(r"^latent-ssm\s+(train|demo)\b", rf"\g<0> --minutes {MINUTES}", command)
+        timed = re.sub(r"^latent-ssm\s+train\b", rf"\g<0> --steps {STEPS}", command)
         short = shorten(command) if bounded else timed
         print(f"$ {short}", flush=True)
         subprocess.run(["bash", "-eo", "pipefail", "-c", short], check=True)

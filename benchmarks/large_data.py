@@ -28,7 +28,7 @@ def main() -> None:
     parser.add_argument("--frames", nargs="+", type=int, default=[20_000, 200_000, 2_000_000])
     parser.add_argument("--steps", type=int, default=2000)
     arguments = parser.parse_args()
-    lines = ["| Frames | Record | Train | Evaluate | Training speed |", "| --- " * 5 + "|"]
+    lines = ["| Frames | Record | Train | Evaluate | Training speed | A step |", "| --- " * 6 + "|"]
     first = None
     for frames in arguments.frames:
         with tempfile.TemporaryDirectory() as scratch:
@@ -38,9 +38,13 @@ def main() -> None:
                 command("train", data, "--steps", arguments.steps, "-o", run),
                 command("evaluate", run),
             ]
-            seconds = json.loads((run / "metrics.json").read_text())["seconds"]
-        first = first or seconds
-        lines.append(f"| {frames:,} | {' | '.join(cells)} | {first / seconds:.0%} |")
+            metrics = json.loads((run / "metrics.json").read_text())
+        seconds, first = metrics["seconds"], first or metrics["seconds"]
+        start, *_, end = (p for p in metrics["curves"] if p["stage"] == "short forecasts")
+        step = 1000 * (end["seconds"] - start["seconds"]) / (end["step"] - start["step"])
+        lines.append(
+            f"| {frames:,} | {' | '.join(cells)} | {first / seconds:.0%} | {step:.1f} ms |"
+        )
     print("\n".join(lines))
 
 
