@@ -197,7 +197,7 @@ class LatentSSM(Network):
         actions = inputs.action_tensor(self.description.actions, action, leading, "action")
         count = states[..., 0].numel()
         rows = (t.reshape(count, t.shape[-1]).to(self.device) for t in (states, actions))
-        _, *jacobians = with_jacobians(self.derivative, *rows)
+        _, *jacobians = with_jacobians(self.derivative, *rows, wanted=2)
         a, b = (_like(state, j.reshape(*leading, *j.shape[1:])) for j in jacobians)
         return a, b
 

@@ -33,7 +33,8 @@ def step_jacobians(
     model: LatentSSM, states: Tensor, actions: Tensor, dts: Tensor, substeps: int | None = None
 ) -> tuple[Tensor, Tensor]:
     """`model.step` [B, D] and its Jacobian [B, D, D]."""
-    after, slopes, *_ = with_jacobians(partial(model.step, substeps=substeps), states, actions, dts)
+    step = partial(model.step, substeps=substeps)
+    after, slopes = with_jacobians(step, states, actions, dts, wanted=1)
     return after.double(), slopes.double()
 
 

@@ -84,11 +84,11 @@ def judge(
     if simulation is not None:
         sentence, doubtful = _on_simulation(simulation)
         (doubts if doubtful else reasons).append(sentence)
-    if brief and min(ratios.values()) > USEFUL_BELOW:
-        advice = "So short a stretch stays near its own mean. Evaluate on a fresh recording."
-        headline = "There is too little data to tell whether the model works."
-        return verdict("partial", headline, *reasons, *doubts, advice)
     if min(ratios.values()) > USEFUL_BELOW:
+        if brief:
+            advice = "So short a stretch stays near its own mean. Evaluate on a fresh recording."
+            headline = "There is too little data to tell whether the model works."
+            return verdict("partial", headline, *reasons, *doubts, advice)
         advice = "Train for longer, or record more data, with more varied motion and inputs."
         headline = "The model does not clearly beat holding still or giving the mean."
         return verdict("failed", headline, *reasons, *doubts, advice)

@@ -7,19 +7,19 @@ from torch import Tensor
 
 
 def with_jacobians(
-    function: Callable[..., Tensor], states: Tensor, *others: Tensor
+    function: Callable[..., Tensor], states: Tensor, *others: Tensor, wanted: int
 ) -> tuple[Tensor, ...]:
-    """`function` [B, D] of `states` [B, D] and `others` [B, ...], then each one's Jacobian.
+    """`function` [B, D] of `states` [B, D] and `others` [B, ...], then `wanted` Jacobians.
 
-    Row i of a Jacobian [B, D, ...] comes from copy i of the batch. `torch.func` would do the same,
-    but takes most of a second to load.
+    They are those of the first arguments. Row i of each [B, D, ...] comes from copy i of the batch.
+    `torch.func` would do the same, but takes most of a second to load.
     """
     count, size = states.shape
     with torch.inference_mode(False), torch.enable_grad():
         copies = [
-            values.detach().float().repeat_interleave(size, 0).requires_grad_()
-            for values in (states, *others)
+            values.detach().float().repeat_interleave(size, 0) for values in (states, *others)
         ]
+        varied = [copy.requires_grad_() for copy in copies[:wanted]]
         values = function(*copies).view(count, size, size)
-        rows = torch.autograd.grad(values.diagonal(0, 1, 2).sum(), copies, materialize_grads=True)
+        rows = torch.autograd.grad(values.diagonal(0, 1, 2).sum(), varied, materialize_grads=True)
     return values[:, 0].detach(), *(row.unflatten(0, (count, size)) for row in rows)
