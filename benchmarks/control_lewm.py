@@ -8,7 +8,7 @@ from torch import Tensor
 
 from benchmarks.peers.lewm import LeWM
 from latent_ssm import Trajectories
-from latent_ssm.nn.layers import Standardise
+from latent_ssm.model.layers import Standardise
 
 WINDOWS, WINDOW = 512, 10
 

@@ -17,7 +17,7 @@ import pandas as pd
 from scipy import signal
 
 import latent_ssm
-from latent_ssm.video import write_video
+from latent_ssm.data.films import write_video
 
 DT = 0.05
 TRAINING_STEPS = "300"

@@ -9,7 +9,7 @@ import torch
 from benchmarks.systems import PENDULUM
 from latent_ssm import Trajectories
 from latent_ssm.data.angles import wrap
-from latent_ssm.nn.readout import Readout
+from latent_ssm.model.readout import Readout
 from pendulum_env import Physics
 
 HORIZONS = (4, 20)

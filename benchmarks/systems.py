@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from latent_ssm import Trajectories
-from latent_ssm.recording import Policy, generate_data
+from latent_ssm.data.recording import Policy, generate_data
 
 PENDULUM = "ActuatedPendulum-v0"
 EPISODE_STEPS = 200

@@ -14,8 +14,8 @@ from benchmarks.jobs import Job, Result, Scores
 from benchmarks.systems import DATA_SEEDS, SYSTEMS, TRAINING_STEPS, dataset
 from latent_ssm import Trajectories
 from latent_ssm.data.readers import read
+from latent_ssm.data.recording import generate_data
 from latent_ssm.files import replacing
-from latent_ssm.recording import generate_data
 
 SIDES = {"video-mp4": 256, "video-tiny-mp4": 64}  # pixels; both are imported at 64
 IMPORT = {"grey": True, "resize": 64}

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from latent_ssm import Trajectories
-from latent_ssm.recording import generate_data
+from latent_ssm.data.recording import generate_data
 
 ROOT = Path(__file__).parents[1]
 

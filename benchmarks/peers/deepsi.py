@@ -13,7 +13,7 @@ from torch import Tensor
 
 from benchmarks.peers.common import Peer, inference
 from latent_ssm.data.description import Description
-from latent_ssm.nn.readout import Columns
+from latent_ssm.model.readout import Columns
 
 
 class Subnet(Peer):

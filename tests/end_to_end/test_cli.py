@@ -14,8 +14,7 @@ from PIL import Image
 from scipy.signal import lfilter
 
 import latent_ssm
-from latent_ssm import demo
-from latent_ssm.cli import main
+from latent_ssm.cli import demo, main
 from latent_ssm.training.progress import Reporter
 
 ANGLE = "=1+1 ü"

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from latent_ssm.cli.shared import parse_env_args
+from latent_ssm.data.films import write_video
 from latent_ssm.errors import LatentSSMError
-from latent_ssm.video import write_video
 
 
 def test_help_imports_nothing_heavy():

@@ -5,11 +5,11 @@ import pytest
 import torch
 from scipy import signal
 
-from latent_ssm.architecture import Architecture, StreamEncoding
 from latent_ssm.config import Config
 from latent_ssm.data.description import Actions, Description, Stream
-from latent_ssm.model import LatentSSM
-from latent_ssm.runs import RunRecord
+from latent_ssm.model.api import LatentSSM
+from latent_ssm.model.spec import Architecture, StreamEncoding
+from latent_ssm.model.storage import RunRecord
 
 DT = 0.1
 

@@ -7,8 +7,8 @@ import pytest
 from click.testing import CliRunner
 from PIL import Image
 
-from latent_ssm import preview
 from latent_ssm.cli.importing import import_command
+from latent_ssm.data import preview
 from latent_ssm.data.readers import import_recordings, read
 from latent_ssm.data.trajectories import Trajectories
 from latent_ssm.errors import DataError

@@ -15,7 +15,7 @@ import latent_ssm
 SCRIPT = """
 import os, sys, latent_ssm, safetensors.torch
 from latent_ssm.config import PRESETS
-from latent_ssm.nn.soap import Soap
+from latent_ssm.model.soap import Soap
 
 gradients, step = {}, Soap.step
 def spy(self, given):

@@ -65,8 +65,8 @@ def control_command(
     latent-ssm control runs/pendulum --action-low -0.05 --action-high 0.05 --reset theta=0
     """
     from latent_ssm.control.closed_loop import read_goal, run_control, source_env
-    from latent_ssm.model import load
-    from latent_ssm.video import SUFFIXES, write_video
+    from latent_ssm.data.films import SUFFIXES, write_video
+    from latent_ssm.model.api import load
 
     video = output or run / "control.mp4"
     if video.suffix.lower() not in SUFFIXES:

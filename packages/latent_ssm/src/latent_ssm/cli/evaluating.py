@@ -43,10 +43,10 @@ def evaluate_command(
     A raw recording is read with the run's column names, crop and size; the options from --inputs
     on are those of `import`, for where that is not enough.
     """
-    from latent_ssm import runs
     from latent_ssm.evaluation.matching import read_for
     from latent_ssm.evaluation.run import evaluate
-    from latent_ssm.model import load
+    from latent_ssm.model import storage
+    from latent_ssm.model.api import load
     from latent_ssm.report.page import write_report
 
     if output is not None and output.suffix.lower() not in (".html", ".htm"):
@@ -60,7 +60,7 @@ def evaluate_command(
     data, notes = read_for(model, files, **options)
     shared.print_notes(notes)
     result = evaluate(model, data)
-    report = write_report(model, result, output or run / runs.REPORT, title=run.resolve().name)
+    report = write_report(model, result, output or run / storage.REPORT, title=run.resolve().name)
     if as_json:
         click.echo(json.dumps(result.as_dict() | {"report": str(report)}, allow_nan=False))
     else:
@@ -98,9 +98,9 @@ def predict_command(
     A video shows the recording on the left and the forecast on the right. The options from
     --inputs on are those of `import`, for a raw recording that needs them.
     """
+    from latent_ssm.evaluation.forecast import check_output, forecast
     from latent_ssm.evaluation.matching import read_for
-    from latent_ssm.forecasts import check_output, forecast
-    from latent_ssm.model import load
+    from latent_ssm.model.api import load
 
     check_output(output, [file, *options["log"]])
     model = load(run)
@@ -120,7 +120,7 @@ def predict_command(
 @click.option("--minutes", default=2.5, metavar="M", help="Of training.  [default: 2.5]")
 def demo_command(output: Path | None, minutes: float) -> None:
     """Record a pendulum, learn it from its frames, and write a report."""
-    from latent_ssm.demo import run_demo
+    from latent_ssm.cli.demo import run_demo
 
     result, report = run_demo(output, minutes, say=lambda text: click.echo(text, err=True))
     shared.print_evaluation(result, report)

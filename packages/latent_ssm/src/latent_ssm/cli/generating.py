@@ -40,9 +40,9 @@ DEFAULT_ENV = "ActuatedPendulum-v0"
 def generate_command(output: Path | None, env_id: str, **options: Any) -> None:
     """Record a dataset from a simulated environment."""
     from latent_ssm.data import hdf5
+    from latent_ssm.data.preview import summarise
+    from latent_ssm.data.recording import generate_data
     from latent_ssm.data.trajectories import Trajectories
-    from latent_ssm.preview import summarise
-    from latent_ssm.recording import generate_data
 
     if output is None:
         name = env_id.rpartition(":")[2].replace("/", "-")

@@ -69,8 +69,8 @@ def import_command(sources: tuple[Path, ...], output: Path, **options: Any) -> N
     latent-ssm import rig.csv -o rig.h5 --inputs volts --outputs angle --time t
     latent-ssm import clip.mp4 -o clip.h5 --log motor.csv --inputs torque
     """
+    from latent_ssm.data.preview import save_preview, summarise
     from latent_ssm.data.readers import import_recordings
-    from latent_ssm.preview import save_preview, summarise
 
     data, notes = import_recordings(sources, output, **options)
     picture = output.with_name(f"{output.stem}.preview.png")

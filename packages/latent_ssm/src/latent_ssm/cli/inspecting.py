@@ -24,7 +24,7 @@ def inspect_command(path: Path, output: Path | None) -> None:
         )
     is_run = any((path / name).is_file() for name in ("config.json", "checkpoint.safetensors"))
     if is_run:
-        from latent_ssm.model import load
+        from latent_ssm.model.api import load
         from latent_ssm.report.charts import save_learning_curve
         from latent_ssm.report.summary import summarise_run
 
@@ -34,9 +34,9 @@ def inspect_command(path: Path, output: Path | None) -> None:
         save_learning_curve(model.metrics.get("curves", []), picture)
     else:
         from latent_ssm.data import hdf5
+        from latent_ssm.data.preview import save_preview, summarise
         from latent_ssm.data.readers import read_with_notes
         from latent_ssm.data.trajectories import Trajectories
-        from latent_ssm.preview import save_preview, summarise
 
         if path.is_file() and hdf5.is_dataset(path):
             data = Trajectories.load(path, in_memory=False)

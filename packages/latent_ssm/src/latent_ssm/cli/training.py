@@ -38,16 +38,16 @@ def train_command(
 
     DATA defaults to data/pendulum.h5. Ctrl-C stops early and keeps the best model so far.
     """
-    from latent_ssm import runs
     from latent_ssm.config import Config
     from latent_ssm.data.readers import read_with_notes
+    from latent_ssm.model import storage
     from latent_ssm.report.summary import summarise_run
     from latent_ssm.training.run import train
 
     settings |= {"decoder": False if no_decoder else None, "tensorboard": tensorboard or None}
     settings = {key: value for key, value in settings.items() if value is not None}
     output = output or DEFAULT_RUN.parent / (files[0].resolve() if files else DEFAULT_DATA).stem
-    saved = runs.record_to_resume(output) if resume else None
+    saved = storage.record_to_resume(output) if resume else None
     config: Config | None
     if toml is not None:
         config = Config.from_toml(toml, **settings)

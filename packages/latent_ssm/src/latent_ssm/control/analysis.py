@@ -8,7 +8,7 @@ import torch
 from latent_ssm.control.checks import on_cpu, resting_action
 from latent_ssm.control.linear import LinearModel, jacobians, reduce
 from latent_ssm.control.surface import Surface
-from latent_ssm.model import LatentSSM
+from latent_ssm.model.api import LatentSSM
 
 STARTS = 16
 MOST_EQUILIBRIA = 6

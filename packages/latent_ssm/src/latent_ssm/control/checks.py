@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from latent_ssm import inputs
 from latent_ssm.control.linear import LinearModel
 from latent_ssm.data.arrays import as_numbers
 from latent_ssm.errors import ControlError
-from latent_ssm.model import LatentSSM
+from latent_ssm.model import arguments
+from latent_ssm.model.api import LatentSSM
 
 LEAST_EFFECT = 1.1  # how much worse forecasts must get when they are given the wrong inputs
 LEAST_EXCITATION = 0.01  # of the inputs' spread, the part that the state must leave unexplained
@@ -136,8 +136,8 @@ def action_limits(model: LatentSSM, low: Any, high: Any) -> tuple[Tensor, Tensor
 def goal_coordinates(model: LatentSSM, goal: Any) -> Tensor:
     """[Q]: what the encoder makes of one observation that stands still, or an equilibrium's."""
     if isinstance(goal, LinearModel):
-        state = inputs.as_tensor("goal.state", goal.state, (model.state_size,))
+        state = arguments.as_tensor("goal.state", goal.state, (model.state_size,))
         return state[: model.architecture.coordinates].float()
-    streams = inputs.observation_tensors(model.description, goal, (), "goal")
+    streams = arguments.observation_tensors(model.description, goal, (), "goal")
     span = model.encoder.span
     return model.embed([values.cpu().expand(1, span, *values.shape) for values in streams])[0, 0]

@@ -19,10 +19,10 @@ from latent_ssm.control.lqr import LQR
 from latent_ssm.control.planner import Planner
 from latent_ssm.data.readers.frames import fit_frame
 from latent_ssm.data.readers.video import open_image
+from latent_ssm.data.recording import make_env
 from latent_ssm.errors import ControlError
 from latent_ssm.files import StrPath
-from latent_ssm.model import LatentSSM
-from latent_ssm.recording import make_env
+from latent_ssm.model.api import LatentSSM
 
 AT_GOAL = 0.05  # of the spread of the data
 MOST_FRAMES = 600  # a longer episode is filmed at a lower rate

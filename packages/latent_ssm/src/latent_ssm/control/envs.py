@@ -8,14 +8,14 @@ import gymnasium as gym
 import numpy as np
 import torch
 
-from latent_ssm import inputs
 from latent_ssm.control import checks
 from latent_ssm.control.history import History, one_action, one_observation
 from latent_ssm.data.description import Stream
+from latent_ssm.data.films import to_rgb
+from latent_ssm.data.recording import RenderedFrames, step_seconds
 from latent_ssm.errors import ControlError
-from latent_ssm.model import LatentSSM
-from latent_ssm.recording import RenderedFrames, step_seconds
-from latent_ssm.video import to_rgb
+from latent_ssm.model import arguments
+from latent_ssm.model.api import LatentSSM
 
 Env = gym.Env[Any, Any]
 
@@ -165,7 +165,7 @@ class LearnedEnv(gym.Env[np.ndarray, Any]):
         super().reset(seed=seed)
         states = self.model.samples["states"]
         start = (options or {}).get("state", states[self.np_random.integers(len(states))])
-        self._state = inputs.as_tensor("state", start, states.shape[1:]).float().numpy().copy()
+        self._state = arguments.as_tensor("state", start, states.shape[1:]).float().numpy().copy()
         self._steps = 0
         return self._state.copy(), {}
 

@@ -6,18 +6,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from latent_ssm import inputs
 from latent_ssm.control.checks import on_cpu, positive, resting_action
 from latent_ssm.data.arrays import as_numbers
 from latent_ssm.errors import ControlError
-from latent_ssm.model import LatentSSM
+from latent_ssm.model import arguments
+from latent_ssm.model.api import LatentSSM
 
 PAUSE = 10  # after this many usual steps, older observations say nothing of the present speed
 
 
 def one_observation(model: LatentSSM, observation: Any) -> list[Tensor]:
     """A checked observation, as one tensor [1, ...] for each stream."""
-    streams = inputs.observation_tensors(model.description, observation, (), "observation")
+    streams = arguments.observation_tensors(model.description, observation, (), "observation")
     return [values.detach().cpu()[None] for values in streams]
 
 
@@ -27,7 +27,7 @@ def one_action(model: LatentSSM, action: Any, name: str = "action") -> Tensor:
         return torch.zeros(0)
     if action is not None:
         action = np.atleast_1d(as_numbers(name, action))
-    return inputs.action_tensor(model.description.actions, action, (), name)
+    return arguments.action_tensor(model.description.actions, action, (), name)
 
 
 class Clock:

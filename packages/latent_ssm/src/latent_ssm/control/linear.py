@@ -7,7 +7,7 @@ import numpy as np
 import scipy.linalg
 
 from latent_ssm.errors import import_extra
-from latent_ssm.model import LatentSSM
+from latent_ssm.model.api import LatentSSM
 
 SILENT = 0.01  # of a mode's size, the least that must show in the coordinates
 

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from latent_ssm.control import checks
 from latent_ssm.control.history import Controller
-from latent_ssm.control.kalman import as_covariance
 from latent_ssm.control.linear import LinearModel, reduce
 from latent_ssm.control.surface import Surface
 from latent_ssm.errors import ControlError
-from latent_ssm.model import LatentSSM
+from latent_ssm.estimation.kalman import as_covariance
+from latent_ssm.model.api import LatentSSM
 
 STILL = 0.05  # of the data's usual motion, the most that a held goal may drift
 WEAKEST_GRIP = 1e-3  # the inputs' hold on a mode that does not decay, beside the system's speed

@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from latent_ssm import inputs
 from latent_ssm.control import checks
 from latent_ssm.control.history import Controller
 from latent_ssm.control.search import Search
 from latent_ssm.errors import ControlError
-from latent_ssm.model import LatentSSM
+from latent_ssm.model import arguments
+from latent_ssm.model.api import LatentSSM
 
 Cost = Callable[[Tensor, Tensor], Any]
 
@@ -157,7 +157,7 @@ class Planner(Controller):
 @torch.no_grad()
 def _reference_coordinates(model: LatentSSM, reference: Any) -> Tensor:
     """[T, Q]. An encoder of several frames sees the first as standing still before."""
-    streams = inputs.observation_tensors(model.description, reference, ("T",), "reference")
+    streams = arguments.observation_tensors(model.description, reference, ("T",), "reference")
     back = torch.arange(model.encoder.span - 1, -1, -1) * model.architecture.stride
     windows = (torch.arange(len(streams[0]))[:, None] - back).clamp(min=0)
     parts = [model.embed([s[rows].cpu() for s in streams]) for rows in windows.split(EMBED_ROWS)]

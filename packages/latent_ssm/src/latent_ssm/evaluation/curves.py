@@ -9,7 +9,7 @@ from latent_ssm.data.angles import wrap
 from latent_ssm.data.trajectories import Trajectories
 from latent_ssm.evaluation import windows
 from latent_ssm.evaluation.results import ErrorCurve, Example
-from latent_ssm.model import LatentSSM
+from latent_ssm.model.api import LatentSSM
 
 RMS, MEAN_ABSOLUTE = "RMS error", "mean absolute error"
 MOST_EXAMPLE_CAMERAS = 3

@@ -9,7 +9,7 @@ from torch import Tensor
 from latent_ssm.evaluation import windows
 from latent_ssm.evaluation.curves import vector_curve
 from latent_ssm.evaluation.results import ErrorCurve, InputCheck, StateCheck, figure, percent
-from latent_ssm.model import LatentSSM
+from latent_ssm.model.api import LatentSSM
 
 COLLAPSED_SPREAD = 1e-3
 SHARE_IN_USE = 0.005

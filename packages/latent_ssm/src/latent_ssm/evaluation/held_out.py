@@ -8,7 +8,7 @@ from latent_ssm.data import splits
 from latent_ssm.data.trajectories import Trajectories
 from latent_ssm.errors import LatentSSMError
 from latent_ssm.evaluation.matching import read_for
-from latent_ssm.model import LatentSSM
+from latent_ssm.model.api import LatentSSM
 
 MOST_EPISODES = 1000  # telling whether an episode was trained on reads two of its frames
 RUN_LENGTH = 24  # equal observations in a row that are no coincidence, if they keep changing

@@ -11,7 +11,7 @@ from latent_ssm.data.trajectories import Trajectories
 from latent_ssm.evaluation import windows
 from latent_ssm.evaluation.curves import unit_range, vector_curve
 from latent_ssm.evaluation.results import ErrorCurve
-from latent_ssm.model import LatentSSM
+from latent_ssm.model.api import LatentSSM
 
 THUMBNAIL_SIDE = 16
 ENTRIES = 2048

@@ -14,7 +14,7 @@ from latent_ssm.data.readers.options import NeedsOptionsError, NoColumnError, fo
 from latent_ssm.data.trajectories import Trajectories
 from latent_ssm.errors import DataError
 from latent_ssm.files import StrPath
-from latent_ssm.model import LatentSSM
+from latent_ssm.model.api import LatentSSM
 
 
 def match(model: LatentSSM, data: Trajectories, where: str = "The data") -> Trajectories:

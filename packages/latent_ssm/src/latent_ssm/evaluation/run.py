@@ -13,8 +13,8 @@ from latent_ssm.evaluation.matching import match
 from latent_ssm.evaluation.results import ErrorCurve, Evaluation, Scope
 from latent_ssm.evaluation.simulation import simulate
 from latent_ssm.evaluation.verdict import judge
-from latent_ssm.model import LatentSSM
-from latent_ssm.nn.readout import Readout
+from latent_ssm.model.api import LatentSSM
+from latent_ssm.model.readout import Readout
 
 READOUT_STEPS = 600
 FEWEST_FORECASTS = 2  # end to end, in data that can show a model to have failed

@@ -12,8 +12,8 @@ from latent_ssm.evaluation import windows
 from latent_ssm.evaluation.curves import centre, difference
 from latent_ssm.evaluation.linear import Arx, Series, fit_arx
 from latent_ssm.evaluation.results import ChannelScore, Simulation, Trace
-from latent_ssm.model import LatentSSM
-from latent_ssm.nn.layers import Columns
+from latent_ssm.model.api import LatentSSM
+from latent_ssm.model.layers import Columns
 
 MOST_STRETCHES = 128
 MOST_STEPS = 30_000  # of one stretch

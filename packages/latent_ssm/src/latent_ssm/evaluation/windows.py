@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from latent_ssm import inputs
 from latent_ssm.data.trajectories import Trajectories
-from latent_ssm.model import LatentSSM
-from latent_ssm.nn.thinning import merge_steps, strides_for
+from latent_ssm.model import arguments
+from latent_ssm.model.api import LatentSSM
+from latent_ssm.model.thinning import merge_steps, strides_for
 
 HORIZON = 20
 WINDOWS = (16, 512)  # the fewest and the most in a sample
@@ -74,7 +74,7 @@ def read_steps(data: Trajectories, rows: np.ndarray) -> tuple[Tensor, Tensor]:
     for run in rows:
         count = int(run[-1] - run[0])
         given = data.actions[None, run[0] : run[-1]]
-        actions = inputs.action_tensor(data.description.actions, given, (1, count)).double()
+        actions = arguments.action_tensor(data.description.actions, given, (1, count)).double()
         dts = torch.from_numpy(np.diff(data.time[None, run[0] : run[-1] + 1]))
         knots = torch.from_numpy(run[None] - run[0])
         merged.append(merge_steps(actions, dts, knots[:, :-1], knots[:, 1:]))
@@ -107,7 +107,7 @@ def encode(model: LatentSSM, data: Trajectories, rows: np.ndarray) -> Sample:
     parts = []
     for chunk in chunks(model, rows):
         given = data.observations_at(rows[chunk])
-        streams = inputs.observation_tensors(description, given, ("B", "n"))
+        streams = arguments.observation_tensors(description, given, ("B", "n"))
         parts.append(model.embed([values.to(model.device) for values in streams]))
     codes = torch.cat(parts)
     actions, dts = (tensor.to(model.device) for tensor in read_steps(data, rows))

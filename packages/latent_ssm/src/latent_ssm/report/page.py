@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from PIL import Image
 
-from latent_ssm import video
 from latent_ssm.control.analysis import analyse
+from latent_ssm.data import films
 from latent_ssm.evaluation.results import Evaluation, Example, Simulation, figure, percent
 from latent_ssm.files import StrPath, replacing
-from latent_ssm.model import LatentSSM
+from latent_ssm.model.api import LatentSSM
 from latent_ssm.report import charts
 from latent_ssm.report.summary import error_table, simulation_table, summarise_run
 
@@ -66,13 +66,13 @@ def _png(frame: np.ndarray) -> str:
 def _pictures(example: Example) -> dict[str, Any]:
     skip = -(-max(example.true.shape[1:3]) // LARGEST_SIDE)
     true, predicted = (
-        video.to_rgb(f[:, ::skip, ::skip]) for f in (example.true, example.predicted)
+        films.to_rgb(f[:, ::skip, ::skip]) for f in (example.true, example.predicted)
     )
     shown = np.unique(np.linspace(0, len(true) - 1, STRIP_FRAMES).round().astype(int))
     rate = float(np.clip((len(true) - 1) / example.seconds[-1], *FRAME_RATES))
     with tempfile.TemporaryDirectory() as folder:
         film = Path(folder) / "forecast.gif"
-        video.write_video(film, video.side_by_side(true, predicted), rate)
+        films.write_video(film, films.side_by_side(true, predicted), rate)
         animation = charts.data_uri(film.read_bytes(), "gif")
     return {
         "stream": example.stream,

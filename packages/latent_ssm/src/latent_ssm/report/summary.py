@@ -1,7 +1,7 @@
 """The lines and tables that the terminal and the report share."""
 
 from latent_ssm.evaluation.results import ErrorCurve, Evaluation, figure, percent
-from latent_ssm.model import LatentSSM
+from latent_ssm.model.api import LatentSSM
 
 Table = list[list[str]]  # the first row holds the headings
 EARLY_STEP = 4

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from latent_ssm.config import Stage
 from latent_ssm.data.trajectories import Trajectories
-from latent_ssm.model import LatentSSM
+from latent_ssm.model.api import LatentSSM
 from latent_ssm.training import parallel
 from latent_ssm.training.pool import Batch, Pool, pool_capacity, sample_stretches
 

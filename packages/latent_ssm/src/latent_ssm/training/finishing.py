@@ -5,8 +5,8 @@ from torch import Tensor
 
 from latent_ssm.config import Stage
 from latent_ssm.errors import TrainingError
-from latent_ssm.model import LatentSSM
-from latent_ssm.nn.readout import Readout
+from latent_ssm.model.api import LatentSSM
+from latent_ssm.model.readout import Readout
 from latent_ssm.training.feed import Feed
 from latent_ssm.training.objective import Objective
 

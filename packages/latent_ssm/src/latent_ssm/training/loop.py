@@ -8,11 +8,11 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from latent_ssm import runs
 from latent_ssm.config import Stage
 from latent_ssm.errors import RunError
-from latent_ssm.nn.soap import Soap
-from latent_ssm.nn.solvers import FIXED_STEP
+from latent_ssm.model import storage
+from latent_ssm.model.soap import Soap
+from latent_ssm.model.solvers import FIXED_STEP
 from latent_ssm.training import parallel
 from latent_ssm.training.feed import Feed
 from latent_ssm.training.objective import Objective
@@ -214,20 +214,22 @@ class Trainer:
             "best": self.best,
             "optimiser": optimiser.state(),
         }
-        tensors = {k: v for name, g in groups.items() for k, v in runs.with_prefix(name, g).items()}
+        tensors = {
+            k: v for name, g in groups.items() for k, v in storage.with_prefix(name, g).items()
+        }
         metadata = {
             "record": self.model.record.model_dump_json(),
             "position": self.schedule.at.model_dump_json(),
         }
-        runs.write_files(self.folder, {runs.CHECKPOINT: runs.pack(tensors, metadata)})
+        storage.write_files(self.folder, {storage.CHECKPOINT: storage.pack(tensors, metadata)})
 
     def resume(self, path: Path) -> None:
-        tensors, metadata = runs.read_tensors(path)
-        saved, record = runs.parse_record(metadata.get("record", ""), path), self.model.record
+        tensors, metadata = storage.read_tensors(path)
+        saved, record = storage.parse_record(metadata.get("record", ""), path), self.model.record
         if (saved.trained_parts, saved.architecture) != (record.trained_parts, record.architecture):
             raise RunError(f"{path} was trained on other data. Resume with the same data.")
-        self.objective.load_state_dict(runs.under_prefix("best", tensors))
+        self.objective.load_state_dict(storage.under_prefix("best", tensors))
         self.best = self._weights()
-        self.objective.load_state_dict(runs.under_prefix("now", tensors))
-        self.saved_optimiser = runs.under_prefix("optimiser", tensors)
+        self.objective.load_state_dict(storage.under_prefix("now", tensors))
+        self.saved_optimiser = storage.under_prefix("optimiser", tensors)
         self.schedule.resume(Position.model_validate_json(metadata["position"]))

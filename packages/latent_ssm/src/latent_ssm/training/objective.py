@@ -5,11 +5,11 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from latent_ssm import losses
 from latent_ssm.config import Stage
-from latent_ssm.model import LatentSSM
-from latent_ssm.nn.decoders import BasisDecoder, PaperDecoder
-from latent_ssm.nn.layers import Corrected
+from latent_ssm.model.api import LatentSSM
+from latent_ssm.model.decoders import BasisDecoder, PaperDecoder
+from latent_ssm.model.layers import Corrected
+from latent_ssm.training import losses
 from latent_ssm.training.parallel import joined
 from latent_ssm.training.pool import Batch
 from latent_ssm.training.streams import Anchors

@@ -13,9 +13,9 @@ from torch import Tensor
 
 from latent_ssm.data.arrays import check_finite
 from latent_ssm.data.trajectories import Trajectories
-from latent_ssm.inputs import typed_for
-from latent_ssm.network import Network
-from latent_ssm.nn.thinning import merge_steps, strides_for
+from latent_ssm.model.arguments import typed_for
+from latent_ssm.model.network import Network
+from latent_ssm.model.thinning import merge_steps, strides_for
 
 POOL_BYTES = 384 << 20
 POOL_FRAMES = 32_768

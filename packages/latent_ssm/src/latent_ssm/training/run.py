@@ -10,14 +10,14 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from latent_ssm import runs
 from latent_ssm.config import Config
 from latent_ssm.data import splits
 from latent_ssm.data.trajectories import Trajectories
-from latent_ssm.devices import pick_device
 from latent_ssm.errors import ConfigError, DataError, RunError
 from latent_ssm.files import StrPath, remove_partials
-from latent_ssm.model import Encoders, LatentSSM, encoders_by_stream, load
+from latent_ssm.model import storage
+from latent_ssm.model.api import Encoders, LatentSSM, encoders_by_stream, load
+from latent_ssm.model.devices import pick_device
 from latent_ssm.training import parallel
 from latent_ssm.training.feed import Feed
 from latent_ssm.training.finishing import finish
@@ -52,7 +52,7 @@ def train(
         )
     folder = None if out is None else Path(out)
     checkpoint, config = _check_folder(folder, config, resume, overwrite)
-    if folder is not None and resume and checkpoint is None and (folder / runs.CONFIG).exists():
+    if folder is not None and resume and checkpoint is None and (folder / storage.CONFIG).exists():
         return load(folder, encoder)  # it had finished
     device = pick_device(config.device)
     encoders = encoders_by_stream(encoder, [stream.name for stream in data.description.streams])
@@ -111,10 +111,10 @@ def train(
 
 def _save(model: LatentSSM, folder: Path, keep_checkpoint: bool) -> None:
     model.save(folder)
-    (folder / runs.REPORT).unlink(missing_ok=True)  # it showed the model that was replaced
-    remove_partials(folder / runs.CHECKPOINT)
+    (folder / storage.REPORT).unlink(missing_ok=True)  # it showed the model that was replaced
+    remove_partials(folder / storage.CHECKPOINT)
     if not keep_checkpoint:
-        (folder / runs.CHECKPOINT).unlink(missing_ok=True)
+        (folder / storage.CHECKPOINT).unlink(missing_ok=True)
 
 
 def _check_folder(
@@ -130,18 +130,20 @@ def _check_folder(
     if folder.exists() and not folder.is_dir():
         raise RunError(f"{folder} is a file; expected a folder for the run.")
     folder.mkdir(parents=True, exist_ok=True)  # fail now rather than after training
-    checkpoint = folder / runs.CHECKPOINT
-    taken = [name for name in runs.FILES if (folder / name).exists()]
+    checkpoint = folder / storage.CHECKPOINT
+    taken = [name for name in storage.FILES if (folder / name).exists()]
     if not (resume and taken):
-        if runs.CONFIG in taken:
-            runs.read_record(folder)  # even overwrite replaces only a run
+        if storage.CONFIG in taken:
+            storage.read_record(folder)  # even overwrite replaces only a run
         if taken and not overwrite:
             raise RunError(
                 f"{folder} already holds a run ({taken[0]}). Continue it with --resume, replace it "
                 "with --overwrite, or choose another folder with -o."
             )
         return None, config or Config()
-    saved = runs.record_to_resume(folder) or runs.read_record(folder)  # which says what is missing
+    saved = storage.record_to_resume(folder) or storage.read_record(
+        folder
+    )  # which says what is missing
     config = config or saved.config
     changed = [
         key for key, value in saved.config if key != "device" and getattr(config, key) != value

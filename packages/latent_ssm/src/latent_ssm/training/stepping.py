@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from latent_ssm.config import Stage
-from latent_ssm.nn.soap import Soap
+from latent_ssm.model.soap import Soap
 from latent_ssm.training import parallel
 from latent_ssm.training.objective import Objective
 from latent_ssm.training.pool import Pool

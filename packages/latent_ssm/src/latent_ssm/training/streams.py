@@ -7,16 +7,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from latent_ssm.architecture import StreamEncoding
 from latent_ssm.data.description import Stream
 from latent_ssm.data.trajectories import Trajectories
 from latent_ssm.errors import ConfigError, DataError
-from latent_ssm.model import LatentSSM
-from latent_ssm.nn.encoders import ENCODER_PIXELS, ImageFeatures, StreamEncoder
-from latent_ssm.nn.images import Frames
-from latent_ssm.nn.layers import Columns, ridge
-from latent_ssm.training import backgrounds
-from latent_ssm.training.coordinates import Coordinates, find_coordinates
+from latent_ssm.identification import backgrounds
+from latent_ssm.identification.coordinates import Coordinates, find_coordinates
+from latent_ssm.model.api import LatentSSM
+from latent_ssm.model.encoders import ENCODER_PIXELS, ImageFeatures, StreamEncoder
+from latent_ssm.model.images import Frames
+from latent_ssm.model.layers import Columns, ridge
+from latent_ssm.model.spec import StreamEncoding
 from latent_ssm.training.pool import Knots, map_rows
 
 FIT_VALUES = 12 << 20  # pixels that a basis is fitted on, and that anchors may hold

@@ -6,16 +6,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from latent_ssm.architecture import Architecture
 from latent_ssm.config import Config
 from latent_ssm.data.arrays import spans_of
 from latent_ssm.data.splits import TrainedParts
 from latent_ssm.data.trajectories import Trajectories
 from latent_ssm.errors import ConfigError, DataError
-from latent_ssm.model import LatentSSM
-from latent_ssm.nn.layers import Standardise
-from latent_ssm.runs import RunRecord
-from latent_ssm.training import timescales
+from latent_ssm.identification import timescales
+from latent_ssm.model.api import LatentSSM
+from latent_ssm.model.layers import Standardise
+from latent_ssm.model.spec import Architecture
+from latent_ssm.model.storage import RunRecord
 from latent_ssm.training.pool import Knots, action_vectors, sample_stretches
 from latent_ssm.training.schedule import SCARCE_STEPS
 from latent_ssm.training.streams import (

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from latent_ssm.data.angles import wrap
-from latent_ssm.nn.layers import Columns, Corrected, Standardise
-from latent_ssm.nn.soap import Soap
+from latent_ssm.model.layers import Columns, Corrected, Standardise
+from latent_ssm.model.soap import Soap
 
 
 class Readout(nn.Module):

@@ -8,11 +8,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from latent_ssm.architecture import Architecture, StreamEncoding
 from latent_ssm.data.description import MAX_IMAGE_SIDE, Stream
-from latent_ssm.nn.fields import DROPOUT
-from latent_ssm.nn.images import ForegroundMask, Frames, Moments
-from latent_ssm.nn.layers import Columns, Corrected, Residual, mlp
+from latent_ssm.model.fields import DROPOUT
+from latent_ssm.model.images import ForegroundMask, Frames, Moments
+from latent_ssm.model.layers import Columns, Corrected, Residual, mlp
+from latent_ssm.model.spec import Architecture, StreamEncoding
 
 ENCODER_PIXELS = 64 * 64
 PAPER_CHANNELS = (16, 32, 32)

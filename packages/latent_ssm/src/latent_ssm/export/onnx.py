@@ -15,10 +15,10 @@ from torch import Tensor, nn
 
 from latent_ssm.errors import LatentSSMError, import_extra
 from latent_ssm.files import StrPath
-from latent_ssm.model import LatentSSM
-from latent_ssm.nn.layers import Columns
-from latent_ssm.nn.solvers import FIXED_STEP
-from latent_ssm.runs import write_files
+from latent_ssm.model.api import LatentSSM
+from latent_ssm.model.layers import Columns
+from latent_ssm.model.solvers import FIXED_STEP
+from latent_ssm.model.storage import write_files
 
 ENCODER, STEP, MANIFEST = "encoder.onnx", "step.onnx", "model.json"
 TOLERANCE = 1e-4

@@ -8,8 +8,7 @@ import numpy as np
 import pandas as pd
 import torch
 
-from latent_ssm import video
-from latent_ssm.data import splits
+from latent_ssm.data import films, splits
 from latent_ssm.data.description import Description, Stream
 from latent_ssm.data.trajectories import Trajectories
 from latent_ssm.errors import DataError, LatentSSMError
@@ -17,10 +16,10 @@ from latent_ssm.evaluation import windows
 from latent_ssm.evaluation.held_out import divide
 from latent_ssm.evaluation.matching import match
 from latent_ssm.files import StrPath, replacing
-from latent_ssm.model import LatentSSM
+from latent_ssm.model.api import LatentSSM
 
 DATASET_SUFFIXES = (".h5", ".hdf5")
-SUFFIXES = (".csv", *DATASET_SUFFIXES, *video.SUFFIXES)
+SUFFIXES = (".csv", *DATASET_SUFFIXES, *films.SUFFIXES)
 CAMERA_STEPS = 200
 MOST_FRAME_VALUES = 1 << 28
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
@@ -96,7 +95,7 @@ class Forecast:
         elif suffix in DATASET_SUFFIXES:
             self._dataset().save(path)
         else:
-            video.write_video(path, self._film(path), 1 / np.diff(self.data.time[self.rows]).mean())
+            films.write_video(path, self._film(path), 1 / np.diff(self.data.time[self.rows]).mean())
 
     def _recorded(self, stream: Stream) -> np.ndarray:
         return self.data.stream_at(stream, self.rows[None, 1:])[0]
@@ -131,7 +130,7 @@ class Forecast:
                 "Write a .csv or .h5 file."
             )
         pairs = [
-            video.side_by_side(self._recorded(stream), frames[stream.name])
+            films.side_by_side(self._recorded(stream), frames[stream.name])
             for stream in self.model.description.streams
             if stream.name in frames
         ]

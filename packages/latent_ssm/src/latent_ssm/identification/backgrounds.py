@@ -9,8 +9,8 @@ import math
 import torch
 from torch import Tensor
 
-from latent_ssm.nn.images import ForegroundMask
-from latent_ssm.nn.soap import Soap
+from latent_ssm.model.images import ForegroundMask
+from latent_ssm.model.soap import Soap
 
 MIN_EPISODES = 4
 STEPS = 300

@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from latent_ssm.architecture import Architecture
 from latent_ssm.data.description import Description
-from latent_ssm.nn.decoders import BasisDecoder, PaperDecoder
-from latent_ssm.nn.encoders import CoordinateEncoder, Observer, PaperEncoder, StreamEncoder
-from latent_ssm.nn.fields import PaperField, StructuredField
-from latent_ssm.nn.layers import Columns, Standardise, mlp, no_limits
-from latent_ssm.nn.solvers import integrate
-from latent_ssm.nn.thinning import merge_steps, strides_for
+from latent_ssm.model.decoders import BasisDecoder, PaperDecoder
+from latent_ssm.model.encoders import CoordinateEncoder, Observer, PaperEncoder, StreamEncoder
+from latent_ssm.model.fields import PaperField, StructuredField
+from latent_ssm.model.layers import Columns, Standardise, mlp, no_limits
+from latent_ssm.model.solvers import integrate
+from latent_ssm.model.spec import Architecture
+from latent_ssm.model.thinning import merge_steps, strides_for
 
 DECODE_ROWS = 256
 

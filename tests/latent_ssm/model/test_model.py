@@ -10,7 +10,7 @@ import torch
 import latent_ssm
 from latent_ssm.errors import LatentSSMError, RunError
 
-STORED = Path(__file__).parent / "fixtures"
+STORED = Path(__file__).parents[1] / "fixtures"
 
 
 @pytest.fixture(scope="module")

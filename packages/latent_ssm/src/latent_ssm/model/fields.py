@@ -7,8 +7,8 @@ in units of `time_unit` seconds, in which the state changes by about one.
 import torch
 from torch import Tensor, nn
 
-from latent_ssm.nn.layers import Residual, mlp
-from latent_ssm.nn.solvers import Field
+from latent_ssm.model.layers import Residual, mlp
+from latent_ssm.model.solvers import Field
 
 DROPOUT = 0.001  # the paper gives no rate, and more is noise in the targets
 

@@ -5,14 +5,14 @@ from collections.abc import Callable
 from importlib.metadata import entry_points
 from pathlib import Path
 
-from latent_ssm import runs
 from latent_ssm.config import Config
+from latent_ssm.data.recording import ENTRY_POINT_GROUP, generate_data
 from latent_ssm.data.trajectories import Trajectories
 from latent_ssm.errors import LatentSSMError, RunError
 from latent_ssm.evaluation.results import Evaluation
 from latent_ssm.evaluation.run import evaluate
 from latent_ssm.files import StrPath
-from latent_ssm.recording import ENTRY_POINT_GROUP, generate_data
+from latent_ssm.model import storage
 from latent_ssm.report.page import write_report
 from latent_ssm.training.run import train
 
@@ -49,4 +49,4 @@ def run_demo(
     model = train(Trajectories.load(training), config, out=folder, data_files=[training])
     say("Evaluating on fresh episodes.")
     result = evaluate(model, Trajectories.load(test))
-    return result, write_report(model, result, folder / runs.REPORT, title=folder.name)
+    return result, write_report(model, result, folder / storage.REPORT, title=folder.name)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from latent_ssm.nn.layers import ridge
+from latent_ssm.model.layers import ridge
 
 MOST_COORDINATES = 6
 FEATURES = 48

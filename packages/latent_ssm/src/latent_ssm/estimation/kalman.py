@@ -6,18 +6,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from latent_ssm import inputs
 from latent_ssm.errors import ControlError
-from latent_ssm.model import LatentSSM
-from latent_ssm.nn.jacobians import with_jacobians
+from latent_ssm.model import arguments
+from latent_ssm.model.api import LatentSSM
+from latent_ssm.model.jacobians import with_jacobians
 
 
 def as_covariance(name: str, values: Any, size: int, definite: bool = False) -> Tensor:
     """A symmetric matrix [size, size], from itself, its diagonal or one number."""
-    matrix = inputs.as_tensor(name, values).detach().cpu().double()
+    matrix = arguments.as_tensor(name, values).detach().cpu().double()
     if matrix.shape in ((), (size,)):
         matrix = matrix.expand(size).diag()
-    inputs.check_shape(name, matrix.shape, (size, size))
+    arguments.check_shape(name, matrix.shape, (size, size))
     least, scale = torch.linalg.eigvalsh(matrix)[0], matrix.abs().max()
     if (matrix - matrix.T).abs().max() > 1e-6 * scale or (
         least <= 0 if definite else least < -1e-6 * scale

@@ -9,10 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from latent_ssm import inputs
-from latent_ssm.control import checks, kalman
+from latent_ssm.control import checks
 from latent_ssm.control.history import Clock, one_action, one_observation
-from latent_ssm.control.noise import (
+from latent_ssm.data.angles import wrap
+from latent_ssm.errors import ControlError
+from latent_ssm.estimation import kalman
+from latent_ssm.estimation.noise import (
     ALARM_MARGIN,
     ALARM_WINDOW,
     FLOOR,
@@ -22,9 +24,8 @@ from latent_ssm.control.noise import (
     fitted_noise,
     strain,
 )
-from latent_ssm.data.angles import wrap
-from latent_ssm.errors import ControlError
-from latent_ssm.model import LatentSSM
+from latent_ssm.model import arguments
+from latent_ssm.model.api import LatentSSM
 
 PRIOR_NEIGHBOURS = 100
 LOST = 100  # times the data's variance: a belief this wide knows less than the data alone
@@ -98,7 +99,7 @@ class StateEstimator:
         self._belief: tuple[Tensor, Tensor] | None = None
         self._widest = LOST * (self._states.var(0).sum() + self.noise.process.trace())
         if mean is not None:
-            start = inputs.as_tensor("mean", mean, (size,)).detach().cpu().double()
+            start = arguments.as_tensor("mean", mean, (size,)).detach().cpu().double()
             self._belief = start, kalman.as_covariance("covariance", covariance, size)
             self._widest = self._widest + LOST * self._belief[1].trace()
         self._clock.now, self._started = None, False
@@ -180,7 +181,7 @@ class StateEstimator:
         """The beliefs after each of `future_actions` [H, m]. With no inputs, give `steps`."""
         seconds = self._clock.dt if dt is None else checks.positive("dt", dt)
         length = "H" if steps is None else checks.positive("steps", steps, whole=True)
-        actions = inputs.action_tensor(
+        actions = arguments.action_tensor(
             self.model.description.actions, future_actions, (length,), "future_actions"
         )
         belief, beliefs = self._belief, []

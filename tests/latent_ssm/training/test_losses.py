@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from latent_ssm import losses
+from latent_ssm.training import losses
 
 RNG = np.random.default_rng(0)
 STATES = RNG.normal(size=(7, 4, 3))  # [B, T, D]

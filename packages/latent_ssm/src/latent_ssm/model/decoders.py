@@ -7,15 +7,15 @@ import torch
 from torch import Tensor, nn
 
 from latent_ssm.data.description import Stream
-from latent_ssm.nn.encoders import (
+from latent_ssm.model.encoders import (
     ENCODER_PIXELS,
     PAPER_CHANNELS,
     PAPER_STRIDES,
     PaperEncoder,
     paper_grid,
 )
-from latent_ssm.nn.images import Frames
-from latent_ssm.nn.layers import mlp, ridge
+from latent_ssm.model.images import Frames
+from latent_ssm.model.layers import mlp, ridge
 
 DECODER_VALUES = 128 * 128  # larger frames are decoded at this size, and then enlarged
 

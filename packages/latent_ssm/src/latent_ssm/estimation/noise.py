@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from latent_ssm.control import checks, kalman
+from latent_ssm.control import checks
 from latent_ssm.errors import ControlError
-from latent_ssm.model import LatentSSM
+from latent_ssm.estimation import kalman
+from latent_ssm.model.api import LatentSSM
 
 FLOOR = 1e-10  # a variance near float32's round-off
 PIECE = 20  # steps of a filter run in the fit; many short runs go faster than a few long ones

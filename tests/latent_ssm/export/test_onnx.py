@@ -13,7 +13,7 @@ from latent_ssm.cli.export import export_command
 onnxruntime = pytest.importorskip("onnxruntime")
 pytest.importorskip("onnxscript")
 
-EXAMPLE = Path(__file__).parents[2] / "examples" / "run_onnx.py"
+EXAMPLE = Path(__file__).parents[3] / "examples" / "run_onnx.py"
 
 
 @pytest.fixture(scope="module")

@@ -4,10 +4,10 @@ import torch
 from PIL import Image
 
 from latent_ssm.data.description import Stream
-from latent_ssm.nn.images import Frames
-from latent_ssm.nn.layers import Columns
-from latent_ssm.nn.readout import Readout
-from latent_ssm.nn.soap import BETAS, Soap
+from latent_ssm.model.images import Frames
+from latent_ssm.model.layers import Columns
+from latent_ssm.model.readout import Readout
+from latent_ssm.model.soap import BETAS, Soap
 
 
 def least_squares_error(max_side):

@@ -6,9 +6,10 @@ import gymnasium as gym
 import numpy as np
 import pytest
 
-from latent_ssm import LatentSSMError, Trajectories, recording
+from latent_ssm import LatentSSMError, Trajectories
+from latent_ssm.data import recording
 from latent_ssm.data.angles import wrap
-from latent_ssm.recording import RenderedFrames, generate_data, make_env, random_policy
+from latent_ssm.data.recording import RenderedFrames, generate_data, make_env, random_policy
 
 
 class Dial(gym.Env):
@@ -150,7 +151,7 @@ def test_mistakes_are_named_and_the_old_file_survives(tmp_path, dial, env_id, ar
 
 def test_recording_is_silent_and_needs_no_display_or_torch(tmp_path):
     script = (
-        "import os, sys; from latent_ssm.recording import generate_data, make_env;"
+        "import os, sys; from latent_ssm.data.recording import generate_data, make_env;"
         "generate_data('data.h5', 'CartPole-v1', steps=3); make_env('ActuatedPendulum-v0');"
         "assert 'torch' not in sys.modules and 'SDL_VIDEODRIVER' not in os.environ"
     )

@@ -9,15 +9,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from latent_ssm import inputs, runs
 from latent_ssm.config import Config, Solver
-from latent_ssm.devices import pick_device
 from latent_ssm.errors import ConfigError, DataError, LatentSSMError, RunError
 from latent_ssm.files import StrPath
-from latent_ssm.network import Network
-from latent_ssm.nn.jacobians import with_jacobians
-from latent_ssm.nn.readout import Readout
-from latent_ssm.nn.thinning import strides_for
+from latent_ssm.model import arguments, storage
+from latent_ssm.model.devices import pick_device
+from latent_ssm.model.jacobians import with_jacobians
+from latent_ssm.model.network import Network
+from latent_ssm.model.readout import Readout
+from latent_ssm.model.thinning import strides_for
 
 Encoders = nn.Module | Mapping[str, nn.Module] | None
 MAX_SUBSTEPS = 100_000
@@ -29,7 +29,7 @@ class LatentSSM(Network):
     Methods take NumPy arrays or tensors in the user's units, and answer in the same kind.
     """
 
-    def __init__(self, record: runs.RunRecord, encoders: Mapping[str, nn.Module]) -> None:
+    def __init__(self, record: storage.RunRecord, encoders: Mapping[str, nn.Module]) -> None:
         super().__init__(record.description, record.architecture, encoders)
         self.record = record
         self.metrics: dict[str, Any] = {}
@@ -78,17 +78,17 @@ class LatentSSM(Network):
 
         `actions` [B, n - 1, m] act between them. Of a longer history, the end is used.
         """
-        streams = inputs.observation_tensors(self.description, observations, ("B", "n"))
+        streams = arguments.observation_tensors(self.description, observations, ("B", "n"))
         (batch, count), plan = streams[0].shape[:2], self.architecture
         dts = torch.full((batch, count - 1), self.dt)
         if times is not None:
-            dts = inputs.durations("times", inputs.stamps("times", times, batch, count))
+            dts = arguments.durations("times", arguments.stamps("times", times, batch, count))
         # `history` is for the fastest recording in the data. A slower one needs fewer rows.
         usual = dts[:, 1 - self.history :].mean(1).nan_to_num(self.dt)
         due = (plan.knots - 1) * int(strides_for(usual, plan.knot_dt, plan.stride).max()) + 1
         if count < due:
             raise DataError(f"observations has {count} steps of history; this model needs {due}.")
-        vectors = inputs.action_tensor(self.description.actions, actions, (batch, count - 1))
+        vectors = arguments.action_tensor(self.description.actions, actions, (batch, count - 1))
         with self._gradients_for(observations):
             state = self.infer(
                 [values[:, -self.history :].to(self.device) for values in streams],
@@ -112,20 +112,20 @@ class LatentSSM(Network):
         Each action is held for `dt` seconds or, given `times` ([H] or [B, H], in seconds after
         the state), until its time. With no inputs, give `steps` or `times`.
         """
-        start = inputs.as_tensor("state", state, ("B", self.state_size)).float()
+        start = arguments.as_tensor("state", state, ("B", self.state_size)).float()
         if dt is not None and (times is not None or not 0 < dt < np.inf):
             raise DataError(f"dt is {dt}; expected a positive number of seconds, or times alone.")
         if steps is not None and steps < 1:
             raise DataError(f"steps is {steps}; expected 1 or more.")
         if times is not None:
-            times = inputs.stamps("times", times, len(start), steps or "H")
+            times = arguments.stamps("times", times, len(start), steps or "H")
             steps = times.shape[1]
-        vectors = inputs.action_tensor(
+        vectors = arguments.action_tensor(
             self.description.actions, future_actions, (len(start), steps or "H"), "future_actions"
         )
         dts = torch.full(vectors.shape[:2], dt or self.dt)
         if times is not None:
-            dts = inputs.durations("times", times, from_zero=True)
+            dts = arguments.durations("times", times, from_zero=True)
         if solver is not None and (solver == "discrete" or solver not in get_args(Solver)):
             raise ConfigError(
                 f"Unknown solver {solver!r}; expected one of {get_args(Solver)[:-1]}."
@@ -175,8 +175,8 @@ class LatentSSM(Network):
         """
         state = self.encode(observations, actions, times)
         if times is not None and future_times is not None:
-            now = inputs.stamps("times", times, len(state), "n")[:, -1:]
-            future_times = inputs.stamps("future_times", future_times, len(state), "H") - now
+            now = arguments.stamps("times", times, len(state), "n")[:, -1:]
+            future_times = arguments.stamps("future_times", future_times, len(state), "H") - now
         return self.decode(self.rollout(state, future_actions, dt, future_times, steps=steps))
 
     def read_labels(self, states: Any) -> dict[str, Any]:
@@ -194,7 +194,7 @@ class LatentSSM(Network):
             raise LatentSSMError("The discrete predictor has no continuous-time field.")
         states = self._states(state)
         leading = tuple(states.shape[:-1])
-        actions = inputs.action_tensor(self.description.actions, action, leading, "action")
+        actions = arguments.action_tensor(self.description.actions, action, leading, "action")
         count = states[..., 0].numel()
         rows = (t.reshape(count, t.shape[-1]).to(self.device) for t in (states, actions))
         _, *jacobians = with_jacobians(self.derivative, *rows, wanted=2)
@@ -203,32 +203,32 @@ class LatentSSM(Network):
 
     def save(self, path: StrPath) -> None:
         """Write a run folder. If that fails, what was there stays whole."""
-        if (Path(path) / runs.CONFIG).exists():
-            runs.read_record(path)  # refuses to replace a file that is not a run's
-        tensors = runs.with_prefix("samples", self.samples) | self.state_dict()
+        if (Path(path) / storage.CONFIG).exists():
+            storage.read_record(path)  # refuses to replace a file that is not a run's
+        tensors = storage.with_prefix("samples", self.samples) | self.state_dict()
         files = {
-            runs.CONFIG: self.record.model_dump_json(indent=1).encode(),
-            runs.WEIGHTS: runs.pack(tensors),
-            runs.METRICS: json.dumps(self.metrics).encode(),
+            storage.CONFIG: self.record.model_dump_json(indent=1).encode(),
+            storage.WEIGHTS: storage.pack(tensors),
+            storage.METRICS: json.dumps(self.metrics).encode(),
         }
         if self.readout is not None:
-            files[runs.READOUT] = runs.pack(self.readout.state_dict())
-        runs.write_files(path, files)
+            files[storage.READOUT] = storage.pack(self.readout.state_dict())
+        storage.write_files(path, files)
         if self.readout is None:
-            (Path(path) / runs.READOUT).unlink(missing_ok=True)
+            (Path(path) / storage.READOUT).unlink(missing_ok=True)
 
     def _states(self, states: Any) -> Tensor:
-        values = inputs.as_tensor("states", states)
-        inputs.check_shape("states", values.shape, (*values.shape[:-1], self.state_size))
+        values = arguments.as_tensor("states", states)
+        arguments.check_shape("states", values.shape, (*values.shape[:-1], self.state_size))
         return values.float()
 
     @staticmethod
     def _gradients_for(given: Any) -> torch.set_grad_enabled:
-        return torch.set_grad_enabled(torch.is_grad_enabled() and inputs.holds_tensors(given))
+        return torch.set_grad_enabled(torch.is_grad_enabled() and arguments.holds_tensors(given))
 
 
 def _like(given: Any, result: Tensor) -> Any:
-    return result if inputs.holds_tensors(given) else result.detach().cpu().numpy()
+    return result if arguments.holds_tensors(given) else result.detach().cpu().numpy()
 
 
 def encoders_by_stream(encoder: Encoders, names: list[str]) -> dict[str, nn.Module]:
@@ -243,7 +243,7 @@ def encoders_by_stream(encoder: Encoders, names: list[str]) -> dict[str, nn.Modu
 
 def load(path: StrPath, encoder: Encoders = None, device: str = "cpu") -> LatentSSM:
     """Open a run folder. A model trained with the user's own `encoder` needs one like it."""
-    record = runs.read_record(path)
+    record = storage.read_record(path)
     names = [stream.name for stream in record.description.streams]
     encoders = encoders_by_stream(encoder, names)
     plans = zip(names, record.architecture.streams, strict=False)
@@ -254,16 +254,16 @@ def load(path: StrPath, encoder: Encoders = None, device: str = "cpu") -> Latent
             if custom
             else f"{path} was trained with the built-in encoder: leave out `encoder`."
         )
-    tensors, _ = runs.read_tensors(Path(path) / runs.WEIGHTS)
+    tensors, _ = storage.read_tensors(Path(path) / storage.WEIGHTS)
     with torch.random.fork_rng(devices=[]):
         model = LatentSSM(record, encoders)
-    model.samples = runs.under_prefix("samples", tensors)
-    model.metrics = runs.read_metrics(path)
+    model.samples = storage.under_prefix("samples", tensors)
+    model.metrics = storage.read_metrics(path)
     try:
         model.load_state_dict({k: v for k, v in tensors.items() if not k.startswith("samples.")})
-        if (Path(path) / runs.READOUT).exists():
+        if (Path(path) / storage.READOUT).exists():
             readout = Readout(model.state_size, [x.period for x in record.description.labels])
-            readout.load_state_dict(runs.read_tensors(Path(path) / runs.READOUT)[0])
+            readout.load_state_dict(storage.read_tensors(Path(path) / storage.READOUT)[0])
             model.keep_readout(readout.requires_grad_(False))
     except RuntimeError as error:
         cause = str(error).splitlines()[-1].strip()

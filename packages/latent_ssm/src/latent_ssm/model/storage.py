@@ -11,12 +11,12 @@ import safetensors.torch
 from pydantic import ValidationError
 from torch import Tensor
 
-from latent_ssm.architecture import Architecture
 from latent_ssm.config import Config, Settings
 from latent_ssm.data.description import Description
 from latent_ssm.data.splits import TrainedParts
 from latent_ssm.errors import RunError, summarise
 from latent_ssm.files import StrPath, replacing
+from latent_ssm.model.spec import Architecture
 
 FORMAT = "latent-ssm-run"
 FORMAT_VERSION = 1

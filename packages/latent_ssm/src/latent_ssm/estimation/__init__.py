@@ -1,0 +1,1 @@
+"""Follow the state of a running machine."""

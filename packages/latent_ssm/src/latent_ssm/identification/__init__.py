@@ -1,0 +1,1 @@
+"""Look at the training data, and decide what model to build."""

@@ -1,1 +1,0 @@
-"""The networks, solvers and optimiser. Tensors only: no files and no NumPy."""
