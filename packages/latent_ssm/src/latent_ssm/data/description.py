@@ -3,7 +3,15 @@
 from itertools import zip_longest
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    JsonValue,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
 MAX_IMAGE_SIDE = 8192
 MAX_IMAGE_CHANNELS = 16
@@ -107,12 +115,23 @@ class Source(Record):
     seed: int | None = None
 
 
+class Reading(Record):
+    """How the recordings were read. It settles what a later recording leaves open."""
+
+    options: dict[str, JsonValue] = {}  # those of `import` that were given; a log by its name alone
+    format: str | None = None
+    time_unit: str | None = None  # of the stamps, whether given or found in the file
+    steps: tuple[float, ...] = ()  # the usual seconds between stamps, for each clock
+    replaced_step: float | None = None  # between the stamps that --dt replaced, in their own unit
+
+
 class Description(Record):
     streams: tuple[Stream, ...] = Field(min_length=1, max_length=MAX_STREAMS)
     named: bool = False  # whether an observation is a dict of streams
     actions: Actions = Actions()
     labels: tuple[Label, ...] = ()
     source: Source | None = None
+    reading: Reading = Reading()
 
     @model_validator(mode="after")
     def _check_names(self) -> Self:
@@ -135,7 +154,8 @@ class Description(Record):
         if self.actions.discrete and other.actions.discrete:
             size = max(self.actions.size, other.actions.size)
             mine["actions"]["size"] = theirs["actions"]["size"] = size
-        theirs["source"] = mine["source"]
+        mine["reading"]["options"] = theirs["reading"]["options"] | mine["reading"]["options"]
+        theirs |= {"source": mine["source"], "reading": mine["reading"]}
         return self.model_validate(mine) if mine == theirs else None
 
     def as_given(self, streams: dict[str, Any]) -> Any:

@@ -10,11 +10,20 @@ import numpy as np
 from latent_ssm.data import hdf5
 from latent_ssm.data.description import Actions, Stream
 from latent_ssm.data.readers import Imported, read_with_notes, sources, table_files, video
-from latent_ssm.data.readers.options import NeedsOptionsError, NoColumnError, fold, listing
+from latent_ssm.data.readers.options import (
+    NeedsOptionsError,
+    NoColumnError,
+    find_name,
+    fold,
+    listing,
+    same_name,
+)
 from latent_ssm.data.trajectories import Trajectories
 from latent_ssm.errors import DataError
 from latent_ssm.files import StrPath
 from latent_ssm.model.api import LatentSSM
+
+ANSWERED = ("encoding", "sheet", "decimal", "kind")  # from the run, when a reader asks
 
 
 def match(model: LatentSSM, data: Trajectories, where: str = "The data") -> Trajectories:
@@ -53,13 +62,12 @@ def _order(found: Sequence[str], due: Sequence[str], role: str, where: str) -> l
     """Where each of the model's columns is, or None if position alone says so."""
     if not found or not due or list(map(fold, found)) == list(map(fold, due)):
         return None
-    places = {fold(name): i for i, name in enumerate(found)} | {n: i for i, n in enumerate(found)}
-    if any(fold(name) not in places for name in due):
+    if not all(any(same_name(name, other) for other in found) for name in due):
         raise DataError(
             f"{where} has the {role} {listing(found)}; the run was trained on {listing(due)}. "
             "Give the columns the same names, or train on this data."
         )
-    return [places.get(name, places[fold(name)]) for name in due]
+    return [found.index(find_name(name, list(found), where)) for name in due]
 
 
 def _stream_text(stream: Stream) -> str:
@@ -90,7 +98,8 @@ def _match_actions(due: Actions, data: Trajectories, where: str) -> np.ndarray:
 def read_for(model: LatentSSM, files: Sequence[StrPath], **options: Any) -> Imported:
     """Datasets, or raw recordings read with the model's own column names, crop and size.
 
-    The keywords are those of `latent-ssm import`, and take precedence.
+    The keywords are those of `latent-ssm import`, and take precedence. The options that the
+    run's data was read with settle only what a file leaves open.
     """
     typed = {name: value for name, value in options.items() if value not in (None, ())}
     paths = [path for file in files for path in sources.expand(Path(file))]
@@ -107,6 +116,12 @@ def read_for(model: LatentSSM, files: Sequence[StrPath], **options: Any) -> Impo
                 raise
             chosen["labels"] = tuple(name for name in chosen["labels"] if name != error.name)
         except NeedsOptionsError as error:
+            asked = error.flags.partition(" ")[0].removeprefix("--")
+            answer = model.description.reading.options.get(asked)
+            if asked in ANSWERED and asked not in typed and answer not in (None, chosen.get(asked)):
+                chosen[asked] = answer
+                notes.append(f"Read with --{asked} {answer}, as the run's data was.")
+                continue
             if "--dt" not in error.flags or "dt" in chosen or model.architecture.uneven:
                 raise
             chosen["dt"] = model.dt
@@ -119,10 +134,10 @@ def read_for(model: LatentSSM, files: Sequence[StrPath], **options: Any) -> Impo
 def _by_position(model: LatentSSM, data: Trajectories, typed: dict[str, Any]) -> Trajectories:
     """Drop the names of typed columns if none is the run's, so that their order matches them."""
     own, found = model.description, data.description
-    known = {fold(name) for stream in own.streams for name in stream.columns + own.actions.columns}
+    known = [name for stream in own.streams for name in stream.columns + own.actions.columns]
 
     def unnamed(part: Any, role: str) -> Any:
-        other = role in typed and known.isdisjoint(map(fold, part.columns))
+        other = role in typed and not any(same_name(a, b) for a in known for b in part.columns)
         return part.model_copy(update={"columns": ()}) if other else part
 
     streams = tuple(unnamed(stream, "outputs") for stream in found.streams)
@@ -131,7 +146,11 @@ def _by_position(model: LatentSSM, data: Trajectories, typed: dict[str, Any]) ->
 
 
 def _own_options(model: LatentSSM, paths: list[Path], typed: dict[str, Any]) -> dict[str, Any]:
-    description, options = model.description, dict[str, Any]()
+    description, reading = model.description, model.description.reading
+    options: dict[str, Any] = {
+        "earlier": reading.model_copy(update={"steps": reading.steps or (model.dt,)}),
+        "cuts": reading.options.get("cuts"),
+    }
     cameras = [stream for stream in description.streams if stream.kind == "image"]
     sensors = [stream for stream in description.streams if stream.kind == "vector"]
     if "log" in typed or any(path.suffix.lower() in table_files.SUFFIXES for path in paths):

@@ -112,7 +112,7 @@ class _Job:
         return all(map(hdf5.is_dataset, self.paths))
 
     def load(self, in_memory: bool | None = None) -> Trajectories:
-        if self.options.model_dump(exclude={"rows"}) != Options().model_dump(exclude={"rows"}):
+        if self.options.given().keys() - {"rows"}:
             raise DataError(
                 f"{self.paths[0]} is a dataset already, and only --rows applies to it. "
                 "To change anything else, import the recordings again."
@@ -137,25 +137,27 @@ class _Job:
             raise NeedsOptionsError(f"{error} Run:\n  {command}", error.flags) from None
         except ValidationError as error:
             raise DataError(f"{self.given[0]} cannot be used: {summarise(error)}.") from None
-        return description, arrays, list(dict.fromkeys(notes))
+        reading = description.reading.model_copy(update={"options": self.options.given()})
+        return (
+            description.model_copy(update={"reading": reading}),
+            arrays,
+            list(dict.fromkeys(notes)),
+        )
 
     def _command(self, output: str, flags: str) -> str:
         """The command line for this job, with `flags` added."""
         words = ["latent-ssm", "import", *map(str, self.given), "-o", output]
-        for name, value in self.options.model_dump(exclude_defaults=True).items():
+        for name, value in self.options.given().items():
             flag = f"--{name.replace('_', '-')}"
             if flag in flags.split():
                 continue
             if name == "log":
-                words += [word for path in value for word in (flag, str(path))]
-            elif name == "rows":
-                ends = ("" if end is None else str(end) for end in (value.start, value.stop))
-                words += [flag, ":".join(ends)]
+                words += [word for path in self.options.log for word in (flag, str(path))]
             elif isinstance(value, bool):
                 words.append(flag if value else f"--no-{name}")
             else:
                 words += [
                     flag,
-                    ",".join(map(str, value)) if isinstance(value, tuple) else str(value),
+                    ",".join(map(str, value)) if isinstance(value, list) else str(value),
                 ]
         return f"{shlex.join(words)} {flags}".strip()

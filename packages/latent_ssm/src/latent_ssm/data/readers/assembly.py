@@ -9,7 +9,7 @@ from latent_ssm.data.angles import detect_period
 from latent_ssm.data.arrays import spans_of
 from latent_ssm.data.description import UNNAMED, Actions, Description, Label, Stream
 from latent_ssm.data.readers.frames import Frames
-from latent_ssm.data.readers.options import fold, listing
+from latent_ssm.data.readers.options import listing, same_name
 from latent_ssm.data.readers.recording import Recording
 from latent_ssm.errors import DataError
 
@@ -26,7 +26,7 @@ def assemble(
     periods: dict[str, float] = {}
     for recording in recordings:
         first = first or recording
-        if fold(_layout(recording)) != fold(_layout(first)):
+        if not _alike(recording, first):
             raise DataError(
                 f"{recording.where} has {_layout(recording)}, but {first.where} has "
                 f"{_layout(first)}. Choose the same columns and frame size for all, with "
@@ -70,6 +70,26 @@ def _arrays(recording: Recording) -> dict[str, Any]:
         "labels": labels.reshape(len(labels), len(recording.time)).T,
         **({} if recording.rewards is None else {"rewards": recording.rewards}),
     }
+
+
+def _alike(a: Recording, b: Recording) -> bool:
+    def columns(recording: Recording) -> list[str]:
+        sensors = [name for names in recording.columns.values() for name in names]
+        return [*sensors, *recording.input_columns, *recording.labels]
+
+    def shapes(recording: Recording) -> list[object]:
+        streams = [
+            (name, (v.stream.dtype, v.stream.shape) if isinstance(v, Frames) else v.shape[1:])
+            for name, v in recording.streams.items()
+        ]
+        return [
+            streams,
+            recording.actions.shape[1:],
+            len(recording.labels),
+            len(columns(recording)),
+        ]
+
+    return shapes(a) == shapes(b) and all(map(same_name, columns(a), columns(b)))
 
 
 def _layout(recording: Recording) -> str:
@@ -124,5 +144,6 @@ def _describe(
         streams=tuple(streams),
         named=named,
         actions=inputs,
+        reading=first.reading,
         labels=tuple(Label(name=name, period=period_of(name, values)) for name, values in labels),
     )

@@ -3,6 +3,7 @@
 import re
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -11,7 +12,7 @@ import numpy as np
 import pandas as pd
 from pandas.tseries.api import guess_datetime_format
 
-from latent_ssm.data.readers.options import NeedsOptionsError, fold
+from latent_ssm.data.readers.options import NeedsOptionsError, Options, fold, words
 from latent_ssm.data.splits import find_gaps
 from latent_ssm.errors import DataError
 
@@ -53,6 +54,7 @@ class Table:
     units: dict[str, str] = field(default_factory=dict)  # from a row beneath the header
     constants: dict[str, float] = field(default_factory=dict)  # scalars beside the columns
     notes: list[str] = field(default_factory=list)
+    time_unit: str | None = None  # set by `seconds`
 
     @property
     def names(self) -> list[str]:
@@ -107,8 +109,9 @@ class Table:
             raise DataError(f"{self.where}: column {name!r} is empty.")
         return numbers.to_numpy(float, na_value=np.nan)
 
-    def seconds(self, name: str, time_format: str | None) -> np.ndarray:
+    def seconds(self, name: str, options: Options) -> np.ndarray:
         """A column of times in seconds. Dates and Unix times count from their first row."""
+        time_format = options.time_format
         if time_format and "%" not in time_format and fold(time_format) not in SECONDS:
             raise DataError(
                 f"--time-format is {time_format!r}; expected a unit (s, ms, us, ns, min, h, days) "
@@ -119,6 +122,9 @@ class Table:
             return _elapsed(column)
         if time_format and "%" in time_format:
             return self._dates(name, time_format)
+        if not time_format and "%" in (pattern := options.recalled("time_format") or ""):
+            with suppress(DataError):  # this file spells its times in another way
+                return self._dates(name, pattern)
         sample = column.dropna()[:20].astype("str")
         if column.dtype.kind not in "iuf" and sample.str.contains(DATE).any():
             return self._dates(name, None)
@@ -131,6 +137,7 @@ class Table:
                 whole = column.dtype == np.int64  # float64 would round nanoseconds
                 elapsed = (column - column.iloc[0]).to_numpy() if whole else values - start
                 return elapsed * SECONDS[candidate]
+        unit = self.time_unit = unit or self._earlier_unit(name, values, options)
         if not unit and 40_000 < start < 50_000:  # the years 2009 to 2036
             raise NeedsOptionsError(
                 f"{self.where}: column {name!r} starts at {start:g}, which may be seconds "
@@ -143,9 +150,26 @@ class Table:
         return values
 
     def _unit(self, name: str) -> str | None:
-        spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name)
-        words = re.findall(r"[^\W_]+", fold(f"{spaced} {self.units.get(name, '')}"))
-        return next((word for word in reversed(words) if word in SECONDS), None)
+        said = words(f"{name} {self.units.get(name, '')}")
+        return next((word for word in reversed(said) if word in SECONDS), None)
+
+    def _earlier_unit(self, name: str, values: np.ndarray, options: Options) -> str | None:
+        """The run's own unit or seconds, whichever gives a step like that of the run's data."""
+        step, earlier = usual_step(values), options.earlier
+        if not earlier.steps or not step > 0:
+            return None
+        misfit = {
+            unit: np.abs(np.log10(step * SECONDS[unit] / np.array(earlier.steps))).min()
+            for unit in (earlier.time_unit or "s", "s")
+        }
+        unit = min(misfit, key=misfit.__getitem__)
+        if misfit[unit] > 2:
+            raise NeedsOptionsError(
+                f"{self.where}: column {name!r} has no unit and steps by {step:g}, but the run's "
+                f"data steps by {earlier.steps[0]:g} s. Give its unit (s, ms, us, ns, min, h).",
+                "--time-format UNIT",
+            )
+        return unit
 
     def _dates(self, name: str, pattern: str | None) -> np.ndarray:
         text = self._text(name)
@@ -172,6 +196,11 @@ class Table:
                 else "--time-format '%d/%m/%Y %H:%M:%S'",
             )
         return rising[0]
+
+
+def usual_step(stamps: np.ndarray) -> float:
+    steps = np.diff(stamps[np.isfinite(stamps)][:10_000])
+    return float(np.median(steps)) if len(steps) else 0.0
 
 
 def _elapsed(stamps: pd.Series) -> np.ndarray:

@@ -2,15 +2,16 @@
 
 import csv
 import math
+import re
 from collections.abc import Iterable
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any, Literal
 from unicodedata import normalize
 
-from pydantic import BeforeValidator, ConfigDict, Field, NonNegativeInt, field_validator
+from pydantic import BeforeValidator, ConfigDict, Field, JsonValue, NonNegativeInt, field_validator
 
-from latent_ssm.data.description import MAX_IMAGE_SIDE, Record
+from latent_ssm.data.description import MAX_IMAGE_SIDE, Reading, Record
 from latent_ssm.errors import DataError
 
 Side = Annotated[int, Field(gt=0, le=MAX_IMAGE_SIDE)]
@@ -67,6 +68,9 @@ class Options(Record):
     resize: Side | tuple[Side, Side] | Literal["none"] | None = None
     grey: bool = False
     cuts: bool = True
+    earlier: Reading = Field(
+        default=Reading(), exclude=True
+    )  # of a run's data, if this is read for a run
 
     @field_validator("rows", mode="before")
     @classmethod
@@ -129,6 +133,19 @@ class Options(Record):
         single = [name for name in (self.time, self.dt, self.episode) if isinstance(name, str)]
         return [*(self.inputs or ()), *(self.outputs or ()), *(self.labels or ()), *single]
 
+    def given(self) -> dict[str, JsonValue]:
+        """The options that were set, as JSON that names no folder."""
+        given = self.model_dump(mode="json", exclude_defaults=True, exclude={"rows", "log"})
+        if self.rows != slice(None):
+            ends = (self.rows.start, self.rows.stop)
+            given["rows"] = ":".join("" if end is None else str(end) for end in ends)
+        return given | ({"log": [path.name for path in self.log]} if self.log else {})
+
+    def recalled(self, option: str) -> str | None:
+        """The text that `option` had for the run's own data."""
+        value = self.earlier.options.get(option)
+        return value if isinstance(value, str) else None
+
     def seconds(self, where: str) -> float:
         """`dt`, for a source that has neither time stamps nor columns to take it from."""
         if not isinstance(self.dt, float):
@@ -144,6 +161,11 @@ def fold(name: str) -> str:
     return " ".join(normalize("NFKC", name).casefold().split())
 
 
+def words(name: str) -> list[str]:
+    """The folded words of a name in any style: timeMs, time_ms or Time (ms)."""
+    return re.findall(r"[^\W_]+", fold(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name)))
+
+
 def listing(names: Iterable[str], most: int = 20) -> str:
     names = list(names)
     more = f" and {len(names) - most} more" if len(names) > most else ""
@@ -155,10 +177,15 @@ def spellings(name: str) -> tuple[str, str, str]:
     return name, fold(name), fold(name).replace("[", "(").partition("(")[0].strip()
 
 
+def same_name(a: str, b: str) -> bool:
+    """Whether two files mean one column. One may leave the unit out, but not give another."""
+    return fold(a) in spellings(b) or fold(b) in spellings(a)
+
+
 def find_name(typed: str, names: list[str], where: str) -> str:
     """The one among `names` that the user means."""
-    for level, wanted in enumerate((typed, fold(typed), fold(typed))):
-        found = [name for name in names if spellings(name)[level] == wanted]
+    for agree in (str.__eq__, lambda a, b: fold(a) == fold(b), same_name):
+        found = [name for name in names if agree(name, typed)]
         if len(found) == 1:
             return found[0]
         if found:

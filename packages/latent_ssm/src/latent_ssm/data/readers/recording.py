@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from latent_ssm.data.description import Reading
 from latent_ssm.data.readers.frames import Frames
 from latent_ssm.data.readers.options import listing
 from latent_ssm.data.splits import find_gaps
@@ -28,6 +29,7 @@ class Recording:
     rewards: np.ndarray | None = None  # [N]
     starts: Sequence[int] = ()  # rows known to begin an episode
     notes: list[str] = field(default_factory=list)
+    reading: Reading = field(default_factory=Reading)
 
     def note(self, text: str) -> None:
         self.notes.append(f"{self.where}: {text}")

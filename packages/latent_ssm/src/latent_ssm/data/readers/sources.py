@@ -66,6 +66,18 @@ def expand(path: Path) -> list[Path]:
 
 
 def _read(path: Path, options: Options) -> Iterator[Recording]:
+    kind = "video" if path.suffix.lower() in video.VIDEO_SUFFIXES else None
+    kind = "episodes" if path.suffix.lower() in HDF5_SUFFIXES or minari_folder(path) else kind
+    earlier = options.earlier.options
+    # These never ask for --dt, so it was given because their own clock is wrong or absent.
+    if kind and kind == options.earlier.format and options.dt is None and "log" not in earlier:
+        options = options.model_copy(update={"dt": earlier.get("dt")})
+    for recording in _dispatch(path, options):
+        recording.reading = recording.reading.model_copy(update={"format": kind})
+        yield recording
+
+
+def _dispatch(path: Path, options: Options) -> Iterator[Recording]:
     suffix = path.suffix.lower()
     with _reading(path):
         if folder := minari_folder(path):
@@ -106,6 +118,7 @@ def _read_with_log(path: Path, log: Path, options: Options) -> Recording:
     take = next(takes, None)
     if take is None or next(takes, None) or take.actions.size:
         raise DataError(f"{path} is not one run of frames, so {log} cannot be its log.")
+    take.reading = logged.reading
     return attach(take, logged, options.offset)
 
 

@@ -154,6 +154,8 @@ def _text(path: Path, options: Options) -> Table:
     header = _find_header(str(path), rows, options)
     sample = pd.Series([cell.strip() for row in rows[header.rows :] for cell in row], dtype="str")
     decimal = options.decimal or decimal_mark(sample)
+    if decimal is None and (separator != "," or sample.str.contains(",").any()):
+        decimal = options.recalled("decimal")
     if decimal is None and separator == ";" and sample.str.contains(",").any():
         decimal = ","
     with (

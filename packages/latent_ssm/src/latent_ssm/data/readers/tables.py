@@ -5,8 +5,17 @@ from dataclasses import replace
 
 import numpy as np
 
-from latent_ssm.data.readers.cells import SECONDS, Table
-from latent_ssm.data.readers.options import NeedsOptionsError, Options, find_name, fold, listing
+from latent_ssm.data.description import Reading
+from latent_ssm.data.readers.cells import SECONDS, Table, usual_step
+from latent_ssm.data.readers.counters import is_counter
+from latent_ssm.data.readers.options import (
+    NeedsOptionsError,
+    Options,
+    find_name,
+    fold,
+    listing,
+    same_name,
+)
 from latent_ssm.data.readers.recording import Recording
 from latent_ssm.errors import DataError
 
@@ -22,11 +31,43 @@ def time_column(table: Table, options: Options) -> str | None:
     """The column of time stamps: the one given, or else the only one with a name like `time`."""
     if options.time is not None:
         return find_name(options.time, table.names, table.where)
+    if recalled := _recalled(table, options, "time"):
+        return recalled
     words = {name: " ".join(re.findall(r"[^\W_]+", fold(name))) for name in table.names}
     taken = {fold(name) for name in options.names}
     found = [n for n in table.names if TIME_NAME.fullmatch(words[n]) and fold(n) not in taken]
     found = [name for name in found if name != "T"]  # as often a torque or a temperature
     return found[0] if len(found) == 1 else None
+
+
+def _recalled(table: Table, options: Options, option: str) -> str | None:
+    """The column that `option` named in the run's own data, if this table has it too."""
+    name = options.recalled(option)
+    names = [*table.names, *table.constants]
+    return next((n for n in names if name and same_name(n, name)), None)
+
+
+def _stamp_step(table: Table, clock: str) -> float:
+    """The usual step of stamps that may be faulty, in their own unit; 0 if they are no numbers."""
+    try:
+        return usual_step(table.numbers(clock))
+    except DataError:
+        return 0.0
+
+
+def _as_earlier(table: Table, options: Options) -> Options:
+    """`options`, with the run's own --episode and --dt where they suit this table."""
+    dt, clock, replaced = options.dt, time_column(table, options), options.earlier.replaced_step
+    if dt is None and options.time is None and options.time_format is None:
+        same_stamps = (
+            clock and replaced is not None and np.isclose(_stamp_step(table, clock), replaced, 0.05)
+        )
+        if same_stamps or not clock:
+            dt = _recalled(table, options, "dt")
+        if same_stamps and dt is None and options.earlier.steps:
+            dt = options.earlier.steps[0]
+    episode = options.episode or _recalled(table, options, "episode")
+    return options.model_copy(update={"dt": dt, "episode": episode})
 
 
 def _choose(table: Table, typed: tuple[str, ...] | None) -> list[str]:
@@ -59,6 +100,7 @@ def read_table(table: Table, options: Options, *, is_log: bool = False) -> Recor
     where = table.where
     if options.time is not None and options.dt is not None:
         raise DataError("Give either --time or --dt, not both.")
+    options = _as_earlier(table, options)
     clock = time_column(table, options)
     step, step_column = (0.0, None) if options.dt is None else _step(table, options.dt)
     episode = options.episode and find_name(options.episode, table.names, where)
@@ -92,7 +134,7 @@ def read_table(table: Table, options: Options, *, is_log: bool = False) -> Recor
     first, table = _data_rows(table, options.rows, None if step else clock)
     index = table.cells.index
     if clock and not step:
-        time = table.seconds(clock, options.time_format)
+        time = table.seconds(clock, options)
     else:
         time = (first + np.arange(len(index))) * step
     values = {name: table.numbers(name) for name in (*inputs, *outputs, *labels)}
@@ -100,6 +142,11 @@ def read_table(table: Table, options: Options, *, is_log: bool = False) -> Recor
     def matrix(names: list[str]) -> np.ndarray:
         return np.array([values[name] for name in names]).reshape(len(names), len(time)).T
 
+    counters = []
+    if options.outputs is None:
+        counters = [n for n in outputs if is_counter(n, values[n], time, matrix(inputs))]
+        counters = counters if counters != outputs else []
+        outputs = [name for name in outputs if name not in counters]
     recording = Recording(
         where,
         time,
@@ -109,6 +156,11 @@ def read_table(table: Table, options: Options, *, is_log: bool = False) -> Recor
         labels={name: values[name] for name in labels},
         columns={SENSORS: outputs},
         input_columns=inputs,
+        reading=Reading(
+            time_unit=table.time_unit,
+            steps=(usual,) if (usual := step or usual_step(time)) > 0 else (),
+            replaced_step=_stamp_step(table, clock) if clock and step else None,
+        ),
     )
     if episode:
         runs = table.cells[episode].ffill().factorize()[0]
@@ -117,6 +169,11 @@ def read_table(table: Table, options: Options, *, is_log: bool = False) -> Recor
         recording.note(text)
     if clock and options.time is None:
         recording.notes.append(f"--dt replaces {clock!r}." if step else f"Time is {clock!r}.")
+    if counters:
+        recording.notes.append(
+            f"Left out, as they only count rows or time: {listing(counters)}. "
+            "To keep one, name it in --outputs."
+        )
     if spare:
         recording.notes.append(f"Columns not used: {listing(spare)}.")
     return recording
