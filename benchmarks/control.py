@@ -19,7 +19,7 @@ from benchmarks import control_tasks as tasks
 from benchmarks import jobs
 from benchmarks.control_tasks import Figures
 from benchmarks.systems import PENDULUM, TRAINING_STEPS
-from latent_ssm.files import replacing
+from latent_ssm.files import atomic
 
 FIRST_SEEDS = {"published": 0, "tuning": 1000}
 OURS = ("poles", "lqr", "reach", "swing_up", "dropped_frames", "fault")
@@ -49,7 +49,7 @@ class Bench:
             figures = tasks.swing_up(self.lewm, seeds)
         else:
             figures = self.agent(seeds, latent=task == "latent_agent")
-        with replacing(path) as scratch:
+        with atomic(path) as scratch:
             scratch.write_text(json.dumps({"episodes": count, **figures}, indent=1))
         print(f"{task}: {time.perf_counter() - began:.0f} s", file=sys.stderr)
 
@@ -75,7 +75,7 @@ class Bench:
                 job = jobs.Job(
                     "pendulum", "lewm", seconds=seconds, settings=settings, cpu_clock=True
                 )
-                with replacing(path) as partial:
+                with atomic(path) as partial:
                     jobs.train(job, data)[-1][1].save(partial)
             return Plannable(LeWM.load(path), data)
 

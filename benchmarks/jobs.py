@@ -18,7 +18,7 @@ from typing import Any
 
 import latent_ssm
 from latent_ssm.errors import TrainingError
-from latent_ssm.files import replacing
+from latent_ssm.files import atomic
 
 OURS = "latent-ssm"
 PEERS = ("lewm", "deepsi")
@@ -123,7 +123,7 @@ def run(
                 crashed.append(job.name)
                 continue
         result = {"job": asdict(job), **future.result()}
-        with replacing(path) as scratch:
+        with atomic(path) as scratch:
             scratch.write_text(json.dumps(result, indent=1))
         scores = "; ".join(f"{k}: {v:.3g}" for k, v in result["curve"][-1]["scores"].items())
         print(job.name, result.get("failure", scores), file=sys.stderr)

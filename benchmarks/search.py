@@ -8,7 +8,7 @@ from typing import Any
 
 from benchmarks import accuracy, jobs, recordings, report
 from benchmarks.systems import GYMNASIUM
-from latent_ssm.files import replacing
+from latent_ssm.files import atomic
 
 SEED = 1000
 
@@ -75,7 +75,7 @@ def main() -> None:
             ]
             searches = json.loads(jobs.SEARCH_RESULTS.read_text())
             searches[method][system] = {"seconds": arguments.seconds, "trials": trials}
-            with replacing(jobs.SEARCH_RESULTS) as scratch:
+            with atomic(jobs.SEARCH_RESULTS) as scratch:
                 scratch.write_text(json.dumps(searches, indent=1) + "\n")
 
 

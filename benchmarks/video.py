@@ -15,7 +15,7 @@ from benchmarks.systems import DATA_SEEDS, SYSTEMS, TRAINING_STEPS, dataset
 from latent_ssm import Trajectories
 from latent_ssm.data.readers import read
 from latent_ssm.data.recording import generate_data
-from latent_ssm.files import replacing
+from latent_ssm.files import atomic
 
 SIDES = {"video-mp4": 256, "video-tiny-mp4": 64}  # pixels; both are imported at 64
 IMPORT = {"grey": True, "resize": 64}
@@ -27,7 +27,7 @@ def write_video(data: Trajectories, side: int, path: Path) -> Path:
     """Film every row of `data`, unless that has been done."""
     if path.exists():
         return path
-    with replacing(path) as scratch, av.open(scratch, "w") as file:
+    with atomic(path) as scratch, av.open(scratch, "w") as file:
         stream = file.add_stream("libx264", round(1 / data.dt), {"crf": QUALITY})
         stream.height = stream.width = side
         for theta in data.labels[:, 0]:

@@ -46,7 +46,7 @@ def assert_replays(data):
 def test_the_file_follows_the_schema(path):
     data = read(generate(path, policy="pid", steps=450, seed=3, env_args={"dt": 0.05}))
     with h5py.File(path) as file:
-        assert (file.attrs["format"], file.attrs["format_version"]) == ("latent-ssm-dataset", 1)
+        assert (file.attrs["format"], file.attrs["format_version"]) == ("latent-ssm-dataset", 2)
         assert file["observations/0"].chunks == (16, 64, 64, 1)
     assert [(data[name].dtype, data[name].shape) for name in COLUMNS] == [
         (np.uint8, (453, 64, 64, 1)),

@@ -111,8 +111,8 @@ def test_unusable_files_are_explained(tmp_path, numbered):
     numbered([50]).save(path)
     whole = path.read_bytes()
     with h5py.File(path, "r+") as file:
-        file.attrs["format_version"] = 2
-    with pytest.raises(DataError, match=r"version 2.*Upgrade"):
+        file.attrs["format_version"] = 3
+    with pytest.raises(DataError, match=r"version 3.*Upgrade"):
         Trajectories.load(path)
     path.write_bytes(whole[: len(whole) // 2])
     with pytest.raises(DataError, match="truncated"):

@@ -14,6 +14,10 @@ class DataError(LatentSSMError):
     """A recording, a dataset file or an array cannot be used."""
 
 
+class OutputError(DataError):
+    """A file cannot be written where it was asked for, or not without losing another."""
+
+
 class ConfigError(LatentSSMError):
     """A setting is unknown or out of range."""
 

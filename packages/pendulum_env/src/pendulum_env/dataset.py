@@ -49,7 +49,8 @@ def record(
     `policy` is a built-in one, a function from observation to action, or an object with
     Stable-Baselines3's `predict`. On a vector env it gets and returns batches. `seed` seeds the
     env, its action space and a built-in policy. Episodes still running at the end are stored as
-    truncated. A file already at `path` is replaced only once the new one is complete.
+    truncated. An earlier recording at `path` is replaced once the new one is complete, and any
+    other file is refused.
     """
     steps, seed = whole_number("steps", steps, 1), whole_number("seed", seed, 0)
     path = Path(path).expanduser()

@@ -1,11 +1,12 @@
-"""Stream episodes into an HDF5 dataset of format version 1."""
+"""Stream episodes into an HDF5 dataset of format version 2."""
 
 import glob
 import json
 import math
 import os
+import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import SpooledTemporaryFile
 from typing import Any
@@ -14,6 +15,8 @@ from uuid import uuid4
 import h5py
 import numpy as np
 
+_FORMAT = "latent-ssm-dataset"
+_PURPOSE = "recorded dataset"
 _BLOCK_BYTES = 2**22
 _SPOOL_BYTES = 2**20
 _IMAGE_CHUNK_ROWS = 16
@@ -95,7 +98,7 @@ class DatasetWriter:
             "source": source,
         }
         self._file.attrs.update(
-            description=json.dumps(description), format_version=1, format="latent-ssm-dataset"
+            description=json.dumps(description), format_version=2, format=_FORMAT, purpose=_PURPOSE
         )
 
     def _create(self, name: str, row: np.dtype[Any]) -> h5py.Dataset:
@@ -109,11 +112,30 @@ class DatasetWriter:
         )
 
 
+def _is_replaceable(path: Path) -> bool:
+    """Whether the file is not write-protected, and is empty or an earlier recording."""
+    if not (path.is_file() and path.stat().st_mode & 0o222):
+        return False
+    with suppress(OSError, KeyError, ValueError), h5py.File(path) as file:
+        if str(file.attrs["format"]) != _FORMAT:
+            return False
+        if file.attrs["format_version"] == 1:  # which stored no purpose
+            return bool(json.loads(file.attrs["description"])["source"])
+        return str(file.attrs["purpose"]) == _PURPOSE
+    return not path.stat().st_size
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[h5py.File]:
     """Open a new HDF5 file that takes the place of `path` only if the block succeeds."""
     if path.is_dir():
         raise ValueError(f"{path} is a folder; expected a file name, such as {path / 'data.h5'}.")
+    if path.exists() and not _is_replaceable(path):
+        raise ValueError(
+            f"{path} exists, and is read-only or not a recorded dataset. "
+            "Choose another name, or move or delete that file."
+        )
+    path = path.resolve()  # a link keeps pointing at the recording
     path.parent.mkdir(parents=True, exist_ok=True)
     for leftover in path.parent.glob(f".{glob.escape(path.name)}.{'?' * 8}.partial"):
         leftover.unlink(missing_ok=True)  # of a writer that was killed
@@ -125,6 +147,8 @@ def replacing(path: Path) -> Iterator[h5py.File]:
                 yield file
             raw.flush()
             os.fsync(raw.fileno())
+        if path.exists():
+            shutil.copymode(path, partial)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

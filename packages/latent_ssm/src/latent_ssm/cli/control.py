@@ -66,12 +66,14 @@ def control_command(
     """
     from latent_ssm.control.closed_loop import read_goal, run_control, source_env
     from latent_ssm.data.films import SUFFIXES, write_video
+    from latent_ssm.files import Purpose, check_replaceable
     from latent_ssm.model.api import load
 
     video = output or run / "control.mp4"
     if video.suffix.lower() not in SUFFIXES:
         raise click.BadParameter(f"found {video}; expected a .gif or .mp4.", param_hint="--output")
     model = load(run)
+    check_replaceable(video, Purpose.CONTROL)
     target = None if goal is None else read_goal(goal, model)
     with source_env(model, env_id, env_args) as env:
         outcome = run_control(model, env, target, **options)
@@ -81,5 +83,5 @@ def control_command(
     if outcome.frames is None:
         click.echo("The env does not render, so there is no video.", err=True)
     else:
-        write_video(video, outcome.frames, outcome.fps)
+        write_video(video, outcome.frames, outcome.fps, Purpose.CONTROL)
         click.echo(f"{'Video':<9} {video}")

@@ -45,6 +45,7 @@ def evaluate_command(
     """
     from latent_ssm.evaluation.matching import read_for
     from latent_ssm.evaluation.run import evaluate
+    from latent_ssm.files import Purpose, check_replaceable
     from latent_ssm.model import storage
     from latent_ssm.model.api import load
     from latent_ssm.report.page import write_report
@@ -52,6 +53,8 @@ def evaluate_command(
     if output is not None and output.suffix.lower() not in (".html", ".htm"):
         raise click.BadParameter(f"found {output}; expected an .html name.", param_hint="-o")
     model = load(run)
+    report = output or run / storage.REPORT
+    check_replaceable(report, Purpose.REPORT)
     files = files or tuple(map(Path, model.record.data_files))
     if not files:
         raise click.ClickException(
@@ -60,7 +63,7 @@ def evaluate_command(
     data, notes = read_for(model, files, **options)
     shared.print_notes(notes)
     result = evaluate(model, data)
-    report = write_report(model, result, output or run / storage.REPORT, title=run.resolve().name)
+    write_report(model, result, report, title=run.resolve().name)
     if as_json:
         click.echo(json.dumps(result.as_dict() | {"report": str(report)}, allow_nan=False))
     else:
@@ -102,8 +105,8 @@ def predict_command(
     from latent_ssm.evaluation.matching import read_for
     from latent_ssm.model.api import load
 
-    check_output(output, [file, *options["log"]])
     model = load(run)
+    check_output(output, [file, *options["log"], *model.record.data_files])
     data, notes = read_for(model, [file], **options)
     shared.print_notes(notes)
     result = forecast(model, data, episode=episode, start=start, steps=steps)

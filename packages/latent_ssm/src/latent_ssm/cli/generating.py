@@ -39,7 +39,6 @@ DEFAULT_ENV = "ActuatedPendulum-v0"
 @click.option("--colour", "--color", "colour", is_flag=True, help="Keep another env's colour.")
 def generate_command(output: Path | None, env_id: str, **options: Any) -> None:
     """Record a dataset from a simulated environment."""
-    from latent_ssm.data import hdf5
     from latent_ssm.data.preview import summarise
     from latent_ssm.data.recording import generate_data
     from latent_ssm.data.trajectories import Trajectories
@@ -47,13 +46,6 @@ def generate_command(output: Path | None, env_id: str, **options: Any) -> None:
     if output is None:
         name = env_id.rpartition(":")[2].replace("/", "-")
         output = DEFAULT_DATA if name == DEFAULT_ENV else DEFAULT_DATA.with_name(f"{name}.h5")
-    if output.is_file() and output.stat().st_size:
-        simulated = hdf5.is_dataset(output) and hdf5.read_index(output)[0].source
-        if not simulated:
-            raise click.ClickException(
-                f"{output} exists, and was not recorded from an environment. "
-                "Choose another name with -o."
-            )
     generate_data(output, env_id, **options)
     following = shlex.join(["latent-ssm", "train", str(output)])
     lines = summarise(Trajectories.load(output, in_memory=False))

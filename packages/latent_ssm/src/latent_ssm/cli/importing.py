@@ -71,9 +71,11 @@ def import_command(sources: tuple[Path, ...], output: Path, **options: Any) -> N
     """
     from latent_ssm.data.preview import save_preview, summarise
     from latent_ssm.data.readers import import_recordings
+    from latent_ssm.files import Purpose, check_replaceable
 
+    picture = output.parent / f"{output.stem}.preview.png"
+    check_replaceable(picture, Purpose.PREVIEW)
     data, notes = import_recordings(sources, output, **options)
-    picture = output.with_name(f"{output.stem}.preview.png")
     save_preview(data, picture)
     lines = summarise(data) + [
         ("" if i else "Notes", note) for i, note in enumerate(shortened(notes))

@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 
 from latent_ssm.errors import LatentSSMError
-from latent_ssm.files import StrPath, replacing
+from latent_ssm.files import Purpose, StrPath, replacing
 
 SUFFIXES = (".gif", ".mp4")
 SMALLEST_SIDE = 256  # players blur what they have to enlarge themselves
@@ -16,7 +16,9 @@ SHORTEST_GIF_FRAME_MS = 20  # browsers slow anything shorter down to 100 ms
 MP4_RATES = (0.1, 240.0)
 
 
-def write_video(path: StrPath, frames: np.ndarray, fps: float) -> None:
+def write_video(
+    path: StrPath, frames: np.ndarray, fps: float, purpose: Purpose = Purpose.VIDEO
+) -> None:
     """Write uint8 frames [T, H, W] or [T, H, W, C] to a .gif or .mp4 file."""
     suffix, frames = Path(path).suffix.lower(), np.asarray(frames)
     if suffix not in SUFFIXES:
@@ -26,7 +28,7 @@ def write_video(path: StrPath, frames: np.ndarray, fps: float) -> None:
             f"{path}: found {frames.dtype} frames of shape {frames.shape} at {fps} a second; "
             "expected uint8 [T, H, W] or [T, H, W, C] and a positive rate."
         )
-    with replacing(path) as scratch:
+    with replacing(path, purpose) as scratch:
         (_write_gif if suffix == ".gif" else _write_mp4)(scratch, frames, fps)
 
 

@@ -1,5 +1,6 @@
 """Read and write the dataset format of docs/dataset-format.md."""
 
+import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -13,10 +14,17 @@ from pydantic import ValidationError
 from latent_ssm.data.arrays import check_finite
 from latent_ssm.data.description import Description
 from latent_ssm.errors import DataError, summarise
-from latent_ssm.files import StrPath, replacing
+from latent_ssm.files import (
+    DATASET_FORMAT,
+    Purpose,
+    StrPath,
+    atomic,
+    check_replaceable,
+    purpose_of,
+    refusal,
+)
 
-FORMAT = "latent-ssm-dataset"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 CHUNK_BYTES = 1 << 16  # a training window then decompresses little that it does not use
 MAX_OPEN_FILES = 64
 ROW_ARRAYS = ("time", "actions", "labels", "rewards")
@@ -37,7 +45,7 @@ def is_dataset(path: StrPath) -> bool:
     if not (Path(path).is_file() and h5py.is_hdf5(path)):
         return False
     with reading(path), h5py.File(path) as file:
-        return str(file.attrs.get("format")) == FORMAT
+        return str(file.attrs.get("format")) == DATASET_FORMAT
 
 
 def _identity(path: Path) -> tuple[int, int]:
@@ -103,9 +111,9 @@ def read_index(path: StrPath) -> tuple[Description, dict[str, np.ndarray]]:
         raise DataError(f"{path} is not a latent-ssm dataset. Convert it with `latent-ssm import`.")
     with reading(path), h5py.File(path) as file:
         version = file.attrs["format_version"]
-        if version != FORMAT_VERSION:
+        if version not in range(1, FORMAT_VERSION + 1):
             raise DataError(
-                f"{path} has dataset format version {version}, and this latent-ssm reads version "
+                f"{path} has dataset format version {version}, and this latent-ssm reads up to "
                 f"{FORMAT_VERSION}. Upgrade latent-ssm."
             )
         try:
@@ -149,16 +157,57 @@ class Writer:
         self.file.attrs["description"] = description.model_dump_json()
         self.file.attrs["format_version"] = FORMAT_VERSION
         self.file.flush()
-        self.file.attrs["format"] = FORMAT
+        self.file.attrs["format"] = DATASET_FORMAT
 
 
 @contextmanager
-def writing(path: StrPath) -> Iterator[Writer]:
-    """A writer whose file replaces `path` only if the block succeeds."""
-    # On a full disk, HDF5's own driver and its chunk cache crash instead of raising an OSError.
-    with (
-        replacing(path) as scratch,
-        scratch.open("w+b") as raw,
-        h5py.File(raw, "w", rdcc_nbytes=0) as file,
-    ):
-        yield Writer(file)
+def writing(path: StrPath, purpose: Purpose, sources: Sequence[StrPath] = ()) -> Iterator[Writer]:
+    """A writer whose file replaces `path` only if the block succeeds, and nothing is lost.
+
+    `sources` are the files that the data comes from. A saved dataset may replace its own.
+    """
+    target = Path(path)
+    ours = is_dataset(target)
+    own_source = [s for s in sources if target.exists() and Path(s).exists() and target.samefile(s)]
+    in_place = ours and bool(own_source) and purpose == Purpose.SAVED
+    # Format 1 stored no purpose. Such a file gives way only to one that holds all its data.
+    unmarked = ours and not own_source and purpose_of(target) is None
+    if not (in_place or unmarked):
+        check_replaceable(path, purpose, own_source)
+    if purpose == Purpose.IMPORTED and ours:
+        _check_sources_remain(target, [Path(source).absolute() for source in sources])
+    with atomic(path) as scratch:
+        # On a full disk, HDF5's own driver and its chunk cache crash instead of raising an OSError.
+        with scratch.open("w+b") as raw, h5py.File(raw, "w", rdcc_nbytes=0) as file:
+            file.attrs["purpose"] = purpose.value
+            if purpose == Purpose.IMPORTED:
+                file.attrs["sources"] = json.dumps([Path(s).absolute().name for s in sources])
+            yield Writer(file)
+        if unmarked and not _holds_all_of(scratch, target):
+            raise refusal(path, "is a dataset with other data, and does not say what wrote it")
+
+
+def _check_sources_remain(dataset: Path, sources: list[Path]) -> None:
+    """Refuse to replace what may be the only copy of a recording."""
+    with h5py.File(dataset) as file:
+        names = json.loads(file.attrs.get("sources", "[]"))
+    folders = {Path.cwd(), dataset.parent, *(source.parent for source in sources)}
+    for name in names:
+        if not any((folder / name).exists() for folder in folders):
+            raise refusal(dataset, f"was imported from {name}, and may be its only copy")
+
+
+def _holds_all_of(new: Path, old: Path) -> bool:
+    """Whether each array of the dataset `old` is also in `new`, to the precision that it had."""
+
+    def differs(key: str, before: h5py.Dataset | h5py.Group) -> bool | None:
+        if isinstance(before, h5py.Group) or not before.size:
+            return None  # h5py goes on visiting
+        if key not in file or file[key].shape != before.shape:
+            return True
+        parts = before.iter_chunks() if before.chunks else [()]
+        after = file[key]
+        return any((after[p].astype(before.dtype) != before[p]).any() for p in parts) or None
+
+    with reading(old), h5py.File(new) as file, h5py.File(old) as earlier:
+        return not earlier.visititems(differs)

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure, SubFigure
 
 from latent_ssm.data.description import Stream
 from latent_ssm.data.trajectories import Trajectories
-from latent_ssm.files import StrPath, replacing
+from latent_ssm.files import Purpose, StrPath, replacing
 
 SCAN_BYTES = 1 << 26  # of one stream; beyond this, its range comes from a sample
 SCAN_BLOCKS = 64
@@ -119,7 +119,8 @@ def save_preview(data: Trajectories, path: StrPath) -> None:
     cameras = [stream for stream in data.description.streams if stream.kind == "image"]
     cameras, traces = cameras[:MAX_CAMERAS], _traces(data, start, stop)
     heights = [1.6] * len(cameras) + [0.5 + 1.05 * len(traces)] * bool(traces)
-    with rc_context({"text.parse_math": False, "text.usetex": False, "font.size": 9}):
+    style = rc_context({"text.parse_math": False, "text.usetex": False, "font.size": 9})
+    with replacing(path, Purpose.PREVIEW) as scratch, style:
         figure = Figure(figsize=(10, sum(heights) + 0.35), layout="constrained")
         figure.suptitle(
             f"Episode {episode} of {len(data)}, counting from 0: {stop - start:,} observations"
@@ -129,8 +130,7 @@ def save_preview(data: Trajectories, path: StrPath) -> None:
             _draw_frames(panel, data, stream, start, stop)
         if traces:
             _draw_traces(panels[-1], data.time[start:stop], traces)
-        with replacing(path) as scratch:
-            figure.savefig(scratch, format="png", dpi=100)
+        figure.savefig(scratch, format="png", dpi=100)
 
 
 def _traces(data: Trajectories, start: int, stop: int) -> list[tuple[str, str, np.ndarray]]:

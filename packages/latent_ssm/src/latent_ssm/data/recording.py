@@ -18,7 +18,7 @@ from latent_ssm.data.angles import detect_period, wrap
 from latent_ssm.data.arrays import spans_of
 from latent_ssm.data.description import MAX_IMAGE_SIDE, Actions, Description, Label, Source, Stream
 from latent_ssm.errors import LatentSSMError, summarise
-from latent_ssm.files import StrPath
+from latent_ssm.files import Purpose, StrPath, check_replaceable
 
 ENTRY_POINT_GROUP = "latent_ssm.environments"
 DEFAULT_SIZE = 64
@@ -160,6 +160,7 @@ def generate_data(
     """
     if steps < 1 or seed < 0:
         raise LatentSSMError(f"steps is {steps} and seed is {seed}; expected at least 1 and 0.")
+    check_replaceable(path, Purpose.RECORDED)
     if recorder := _recorder(env_id):
         if size != DEFAULT_SIZE or colour or reset_options or callable(policy):
             raise LatentSSMError(
@@ -176,7 +177,7 @@ def generate_data(
     if not callable(policy) and policy not in (None, "random"):
         raise LatentSSMError(f"{env_id} has no policy {policy!r}; expected 'random' or a function.")
     name = getattr(policy, "__name__", type(policy).__name__) if callable(policy) else "random"
-    with make_env(env_id, env_args) as plain, hdf5.writing(path) as writer:
+    with make_env(env_id, env_args) as plain, hdf5.writing(path, Purpose.RECORDED) as writer:
         env = RenderedFrames(plain, size, colour)
         actions = _describe_actions(env_id, env.action_space)
         act = policy if callable(policy) else random_policy(env.action_space, seed)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from os import PathLike
+from pathlib import Path
 from typing import Any, NamedTuple, Self, overload
 
 import numpy as np
@@ -12,7 +13,7 @@ from latent_ssm.data import arrays, hdf5
 from latent_ssm.data.angles import detect_period
 from latent_ssm.data.description import Actions, Description, Label, Stream
 from latent_ssm.errors import DataError, summarise
-from latent_ssm.files import StrPath
+from latent_ssm.files import Purpose, StrPath
 
 IN_MEMORY_BYTES = 1 << 29  # larger observations stay on disk
 BLOCK_BYTES = 1 << 25
@@ -48,6 +49,7 @@ class Trajectories:
     labels: np.ndarray  # [N, L]
     rewards: np.ndarray | None = None  # [N]
     endings: Mapping[str, np.ndarray] = field(default_factory=dict)  # name -> last rows so flagged
+    files: tuple[Path, ...] = ()  # that it was loaded from
 
     @classmethod
     def from_arrays(
@@ -131,6 +133,7 @@ class Trajectories:
                 for name in hdf5.EPISODE_ARRAYS
                 if all(name in part.endings for part in parts)
             },
+            tuple(Path(path).resolve() for path in files),
         )
 
     @classmethod
@@ -185,8 +188,8 @@ class Trajectories:
                 )
         return self
 
-    def save(self, path: StrPath) -> None:
-        """Write a dataset file. An earlier file at `path` survives any failure."""
+    def save(self, path: StrPath, purpose: Purpose = Purpose.SAVED) -> None:
+        """Write a dataset file, over nothing but an earlier save or the file it was loaded from."""
         rows = self.rows
         ends = np.cumsum(self.lengths)
         index = {"episode_offsets": np.concatenate([[0], ends])}
@@ -196,7 +199,7 @@ class Trajectories:
                 if name in ("actions", "rewards"):
                     index[name][ends - 1] = 0
         index |= {name: np.isin(self.spans[:, 1] - 1, last) for name, last in self.endings.items()}
-        with hdf5.writing(path) as writer:
+        with hdf5.writing(path, purpose, self.files) as writer:
             for block in self.blocks():
                 for number, stream in enumerate(self.description.streams):
                     writer.append(f"observations/{number}", self.streams[stream.name][block])

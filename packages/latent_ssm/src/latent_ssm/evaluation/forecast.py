@@ -15,7 +15,7 @@ from latent_ssm.errors import DataError, LatentSSMError
 from latent_ssm.evaluation import windows
 from latent_ssm.evaluation.held_out import divide
 from latent_ssm.evaluation.matching import match
-from latent_ssm.files import StrPath, replacing
+from latent_ssm.files import Purpose, StrPath, check_replaceable, replacing
 from latent_ssm.model.api import LatentSSM
 
 DATASET_SUFFIXES = (".h5", ".hdf5")
@@ -86,16 +86,17 @@ class Forecast:
 
     def save(self, path: StrPath) -> None:
         """Write a .csv, .h5, .gif or .mp4 file."""
-        suffix = check_output(path, self.model.record.data_files)
+        suffix = check_output(path, [*self.model.record.data_files, *self.data.files])
         if suffix == ".csv":
             table = self.table().rename(columns=_as_text)
             marked = not all(name.isascii() for name in table.columns)  # Excel needs the mark
-            with replacing(path) as scratch:
+            with replacing(path, Purpose.FORECAST) as scratch:
                 table.to_csv(scratch, index=False, encoding="utf-8-sig" if marked else "utf-8")
         elif suffix in DATASET_SUFFIXES:
-            self._dataset().save(path)
+            self._dataset().save(path, Purpose.FORECAST)
         else:
-            films.write_video(path, self._film(path), 1 / np.diff(self.data.time[self.rows]).mean())
+            fps = 1 / np.diff(self.data.time[self.rows]).mean()
+            films.write_video(path, self._film(path), fps, Purpose.FORECAST)
 
     def _recorded(self, stream: Stream) -> np.ndarray:
         return self.data.stream_at(stream, self.rows[None, 1:])[0]
@@ -145,15 +146,11 @@ def _as_text(name: str) -> str:
 
 
 def check_output(path: StrPath, sources: Sequence[StrPath]) -> str:
-    """The suffix of `path`, once it is known to be a format, and none of the `sources`."""
+    """The suffix of `path`, once it is known to be a format, and free for a forecast."""
     target = Path(path)
     if target.suffix.lower() not in SUFFIXES:
         raise LatentSSMError(f"{path}: expected a name that ends in one of {', '.join(SUFFIXES)}.")
-    for source in map(Path, sources):
-        if target.exists() and source.exists():
-            inside = source.is_dir() and target.resolve().is_relative_to(source.resolve())
-            if inside or target.samefile(source):
-                raise DataError(f"{path} is one of the recordings. Give the forecast another name.")
+    check_replaceable(path, Purpose.FORECAST, sources)
     return target.suffix.lower()
 
 

@@ -14,11 +14,10 @@ import torch
 from torch import Tensor, nn
 
 from latent_ssm.errors import LatentSSMError, import_extra
-from latent_ssm.files import StrPath
+from latent_ssm.files import Purpose, StrPath, check_replaceable, write_files
 from latent_ssm.model.api import LatentSSM
 from latent_ssm.model.layers import Columns
 from latent_ssm.model.solvers import FIXED_STEP
-from latent_ssm.model.storage import write_files
 
 ENCODER, STEP, MANIFEST = "encoder.onnx", "step.onnx", "model.json"
 TOLERANCE = 1e-4
@@ -142,6 +141,8 @@ def export_onnx(model: LatentSSM, folder: StrPath) -> dict[str, float]:
     runtime = import_extra("onnxruntime", "onnx")
     if Path(folder).exists() and not Path(folder).is_dir():
         raise LatentSSMError(f"{folder} is a file; expected a folder for the ONNX files.")
+    for name in (MANIFEST, ENCODER, STEP):
+        check_replaceable(Path(folder) / name, Purpose.EXPORT)
     model = copy.deepcopy(model).cpu().eval()
     files, differences, signatures = {}, {}, {}
     for (name, graph, output), traced, checked in zip(
@@ -180,5 +181,7 @@ def export_onnx(model: LatentSSM, folder: StrPath) -> dict[str, float]:
         "sensors": _sensors(model),
         "description": model.description.model_dump(mode="json"),
     }
-    write_files(folder, {MANIFEST: json.dumps(manifest, indent=1).encode(), **files})
+    write_files(
+        folder, {MANIFEST: json.dumps(manifest, indent=1).encode(), **files}, Purpose.EXPORT
+    )
     return differences

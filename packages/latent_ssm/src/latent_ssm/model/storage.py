@@ -15,7 +15,7 @@ from latent_ssm.config import Config, Settings
 from latent_ssm.data.description import Description
 from latent_ssm.data.splits import TrainedParts
 from latent_ssm.errors import RunError, summarise
-from latent_ssm.files import StrPath, replacing
+from latent_ssm.files import StrPath, atomic
 from latent_ssm.model.spec import Architecture
 
 FORMAT = "latent-ssm-run"
@@ -102,7 +102,7 @@ def write_files(folder: StrPath, files: Mapping[str, bytes]) -> None:
     """Write them all beside their targets before any is renamed, the first named last."""
     with ExitStack() as stack:
         for name, content in files.items():
-            stack.enter_context(replacing(Path(folder) / name)).write_bytes(content)
+            stack.enter_context(atomic(Path(folder) / name)).write_bytes(content)
 
 
 def with_prefix(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

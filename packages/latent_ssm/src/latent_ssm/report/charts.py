@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from latent_ssm.evaluation.results import ErrorCurve, InputCheck, StateCheck, Trace
-from latent_ssm.files import StrPath, replacing
+from latent_ssm.files import Purpose, StrPath, replacing
 
 MODEL, TRUE, BASELINE, FAINT = "#1f6fb2", "#20262e", "#d9701a", "#8a94a0"
 SIZE, TALL = (4.4, 2.9), (4.4, 3.5)
@@ -173,5 +173,5 @@ def losses(points: list[dict[str, Any]]) -> Figure:
 
 
 def save_learning_curve(points: list[dict[str, Any]], path: StrPath) -> None:
-    with drawing(), replacing(path) as scratch:
+    with drawing(), replacing(path, Purpose.PREVIEW) as scratch:
         validation(points).savefig(scratch, format="png", dpi=150)

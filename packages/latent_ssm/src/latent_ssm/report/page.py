@@ -13,7 +13,7 @@ from PIL import Image
 from latent_ssm.control.analysis import analyse
 from latent_ssm.data import films
 from latent_ssm.evaluation.results import Evaluation, Example, Simulation, figure, percent
-from latent_ssm.files import StrPath, replacing
+from latent_ssm.files import Purpose, StrPath, check_replaceable, replacing
 from latent_ssm.model.api import LatentSSM
 from latent_ssm.report import charts
 from latent_ssm.report.summary import error_table, simulation_table, summarise_run
@@ -30,6 +30,7 @@ def write_report(
     model: LatentSSM, result: Evaluation, path: StrPath, title: str = "latent-ssm"
 ) -> Path:
     """Write `result`, which `evaluate` gave for `model`, as a self-contained page."""
+    check_replaceable(path, Purpose.REPORT)
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("latent_ssm.report", "."),
         autoescape=True,
@@ -52,7 +53,7 @@ def write_report(
             dynamics=_dynamics(model),
             summary=[line for line in summarise_run(model) if line[0] not in ("Data", "")],
         )
-    with replacing(path) as scratch:
+    with replacing(path, Purpose.REPORT) as scratch:
         scratch.write_text(page, encoding="utf-8", errors="replace")
     return Path(path)
 

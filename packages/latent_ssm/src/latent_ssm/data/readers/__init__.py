@@ -19,7 +19,7 @@ from latent_ssm.data.readers.options import NeedsOptionsError, Options
 from latent_ssm.data.readers.sources import expand, recordings
 from latent_ssm.data.trajectories import Trajectories
 from latent_ssm.errors import ConfigError, DataError, summarise
-from latent_ssm.files import StrPath
+from latent_ssm.files import Purpose, StrPath
 
 __all__ = ["Imported", "Options", "fit_frame", "import_recordings", "read", "read_with_notes"]
 
@@ -75,15 +75,11 @@ def read_with_notes(sources: Sources, **options: Any) -> Imported:
 def import_recordings(sources: Sources, output: StrPath, **options: Any) -> Imported:
     """Convert recordings to the dataset file `output`, holding few frames in memory at a time."""
     job, target = _Job(sources, options), Path(output)
-    if target.exists() and any(map(target.samefile, [*job.paths, *job.options.log])):
-        raise DataError(f"{output} is one of the sources. Choose another name for the dataset.")
-    if target.is_file() and target.stat().st_size and not hdf5.is_dataset(target):
-        raise DataError(f"{output} exists and is not a latent-ssm dataset. Choose another name.")
     if job.is_converted():
-        job.load(in_memory=False).save(target)
+        job.load(in_memory=False).save(target, Purpose.IMPORTED)
         notes: list[str] = []
     else:
-        with hdf5.writing(target) as writer:
+        with hdf5.writing(target, Purpose.IMPORTED, [*job.paths, *job.options.log]) as writer:
             description, arrays, notes = job.convert(writer.append, str(output))
             writer.finish(description, arrays)
     return Imported(Trajectories.load(target, in_memory=False), notes)
