@@ -15,9 +15,11 @@ from scipy.signal import lfilter
 
 import latent_ssm
 from latent_ssm.cli import demo, main
+from latent_ssm.files import Purpose, replacing
 from latent_ssm.training.progress import Reporter
 
 ANGLE = "=1+1 ü"
+FORECAST = "latent_ssm.evaluation.forecast.forecast"
 
 
 def call(line, status=0):
@@ -111,8 +113,8 @@ def test_a_camera_forecast_in_each_format():
         ("evaluate nowhere", "No run at nowhere"),
         ("evaluate runs/rig missing.h5", "missing.h5"),
         ("evaluate runs/rig data/pendulum.h5", "64x64 frames"),
-        ("predict runs/rig rig.csv -o ./rig.csv", "one of the recordings"),
-        ("predict runs/rig rig.csv -o rig.h5", "one of the recordings"),
+        ("predict runs/rig rig.csv -o ./rig.csv", "one of the sources"),
+        ("predict runs/rig rig.csv -o rig.h5", "one of the sources"),
         ("predict runs/rig rig.h5 -o out.txt", ".csv"),
         ("predict runs/rig rig.h5 -o out.gif", "no camera"),
         ("predict runs/rig rig.h5 -o out.csv --episode 3", "expected 0 to 0"),
@@ -134,6 +136,44 @@ def test_a_mistake_gets_a_short_message_and_damages_nothing(line, message):
     assert message in result.stderr
     assert not result.stdout
     assert before == {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize(
+    ("line", "name", "work"),
+    [
+        ("generate-data --steps 5 -o {}", "a.h5", "pendulum_env.dataset._run"),
+        ("import rig.csv --inputs volts -o {}", "a.h5", "latent_ssm.data.readers.assemble"),
+        ("inspect rig.h5 -o {}", "a.png", "latent_ssm.data.preview.summarise"),
+        ("inspect runs/rig -o {}", "a.png", "latent_ssm.model.api.load"),
+        ("evaluate runs/rig -o {}", "a.html", "latent_ssm.evaluation.run.evaluate"),
+        ("predict runs/rig rig.h5 -o {}", "a.csv", FORECAST),
+        ("predict runs/rig rig.h5 -o {}", "a.h5", FORECAST),
+        ("predict runs/pendulum data/pendulum.h5 --steps 3 -o {}", "a.gif", FORECAST),
+    ],
+)
+def test_a_command_repeats_and_refuses_other_files_before_it_works(
+    line, name, work, tmp_path, monkeypatch
+):
+    ours, foreign, other = (tmp_path / f"{kind}-{name}" for kind in ("ours", "foreign", "other"))
+    call(line.format(ours))
+    call(line.format(ours))
+    foreign.write_text("time,y,y (measured),volts\n0.1,1,1,0\n")
+    if name == "a.h5":
+        latent_ssm.Trajectories.load("rig.h5").save(other)
+    else:
+        with replacing(other, Purpose.VIDEO) as scratch:
+            scratch.write_bytes(ours.read_bytes())
+    monkeypatch.setattr(work, lambda *_, **__: pytest.fail("The work began."))
+    for path in (foreign, other):
+        before = path.read_bytes()
+        assert f"{path} " in call(line.format(path), status=1).stderr
+        assert path.read_bytes() == before
+
+
+def test_control_refuses_a_forecast_before_it_works(tmp_path):
+    call(f"predict runs/pendulum data/pendulum.h5 --steps 3 -o {tmp_path}/a.mp4")
+    refusal = call(f"control runs/pendulum -o {tmp_path}/a.mp4", status=1).stderr
+    assert "forecast, which no control result replaces" in refusal
 
 
 def test_ctrl_c_saves_the_model_and_resume_needs_no_settings(monkeypatch):

@@ -11,6 +11,8 @@ import numpy as np
 import pytest
 
 from latent_ssm import LatentSSMError, Trajectories
+from latent_ssm.data.readers import import_recordings
+from latent_ssm.files import Purpose, write_files
 
 resource = pytest.importorskip("resource")
 FIXTURES = Path(__file__).parents[1] / "latent_ssm" / "fixtures"
@@ -18,7 +20,7 @@ COMMAND = [sys.executable, "-m", "latent_ssm"]
 WRITERS = {
     "pendulum": ["generate-data", "-o", "old.h5"],
     "other env": ["generate-data", "-o", "old.h5", "--env", "Pendulum-v1"],
-    "import": ["import", "frames.npy", "--dt", "0.1", "-o", "old.h5"],
+    "import": ["import", "frames.npy", "--dt", "0.1", "-o", "imported.h5"],
     "export": ["export", "run", "-o", "onnx"],
 }
 
@@ -32,8 +34,8 @@ def folder(tmp_path):
     subprocess.run([*COMMAND, *WRITERS["pendulum"], "--steps", "5"], cwd=tmp_path, check=True)
     np.save(tmp_path / "frames.npy", np.random.default_rng(0).integers(0, 256, (99, 64, 64), "u1"))
     shutil.copytree(FIXTURES / "v1", tmp_path / "run")
-    (tmp_path / "onnx").mkdir()
-    (tmp_path / "onnx" / "model.json").write_text("{}")
+    write_files(tmp_path / "onnx", {"model.json": b'{\n "dt": 1\n}'}, Purpose.EXPORT)
+    import_recordings(tmp_path / "frames.npy", tmp_path / "imported.h5", dt=0.1, rows=":3")
     return tmp_path
 
 
