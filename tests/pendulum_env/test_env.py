@@ -7,10 +7,17 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium.utils.env_checker import check_env
+from scipy import ndimage
 
 from pendulum_env import ENV_ID, Physics, draw
 
-FLAWS = {"pixel_noise": 10, "brightness_drift": 0.3, "random_background": True}
+FLAWS = {
+    "pixel_noise": 10,
+    "brightness_drift": 0.3,
+    "random_background": True,
+    "passer_by": 0.3,
+    "wobble": 2,
+}
 VARIANTS = [{}, {"frame_stack": 4}, {"obs_type": "state"}, {"image_size": 48, **FLAWS}]
 variants = pytest.mark.parametrize("arguments", VARIANTS, ids=["plain", "stack", "state", "flaws"])
 
@@ -139,6 +146,32 @@ def test_the_background_is_static_dim_and_new_in_each_episode():
     assert abs(env.reset(options={"theta": 0})[0] - frames[0]).mean() > 10
 
 
+def test_the_wall_is_the_same_in_every_episode():
+    first, second = (hanging_frames(seed, steps=0, wall=True) for seed in (0, 1))
+    np.testing.assert_array_equal(first, second)
+    assert first[0][draw(0.0) == 0].std() > 10
+
+
+def test_the_passer_by_has_its_size_wanders_and_hides_the_pendulum():
+    frames, plain = hanging_frames(passer_by=0.25)[..., 0], draw(0.0)[..., 0]
+    covered = frames != plain
+    assert covered.sum(axis=(1, 2)).max() == pytest.approx(np.pi * 8.5**2, rel=0.05)
+    assert covered.any(axis=0).mean() > 0.5
+    assert frames[:, plain == 255].min() <= 230
+
+
+def test_the_wobble_moves_the_whole_picture_within_its_range():
+    frames = hanging_frames(wobble=1.5)[..., 0]
+    centres = np.array([ndimage.center_of_mass(frame) for frame in frames])
+    offsets = centres - ndimage.center_of_mass(draw(0.0)[..., 0])
+    assert (abs(offsets).max(axis=0) > 1.2).all()
+    assert abs(offsets).max() < 1.51
+
+    still = hanging_frames(steps=0, wall=True)[0, ..., 0]
+    moved = hanging_frames(steps=9, wall=True, wobble=1.5)[9, ..., 0]
+    assert abs(moved - ndimage.shift(still, offsets[9], order=1, mode="nearest")).max() < 4
+
+
 @pytest.mark.parametrize("make", [gym.make, gym.make_vec])
 @pytest.mark.parametrize(
     ("arguments", "message"),
@@ -149,6 +182,8 @@ def test_the_background_is_static_dim_and_new_in_each_episode():
         ({"dt": float("nan")}, "dt is nan"),
         ({"image_size": 64.5}, "image_size is 64.5; expected a whole number"),
         ({"random_background": "no"}, "expected True or False"),
+        ({"wall": True, "random_background": True}, "Choose one"),
+        ({"passer_by": 20}, "a share of the frame's side"),
         ({"obs_type": "rgb"}, "expected 'pixels' or 'state'"),
         ({"obs_type": "state", "pixel_noise": 3}, "act on frames"),
     ],

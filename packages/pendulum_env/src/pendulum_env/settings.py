@@ -36,7 +36,11 @@ _RULES: dict[str, _Rule] = {
     "pixel_noise": _NOT_NEGATIVE,
     "brightness_drift": _between(0, 1),
     "random_background": ("True or False", lambda _: True),
+    "wall": ("True or False", lambda _: True),
+    "passer_by": _between(0, 1, "a share of the frame's side"),
+    "wobble": _between(0, 1024, "a number of pixels"),
 }
+_FLAWS = ("pixel_noise", "brightness_drift", "random_background", "wall", "passer_by", "wobble")
 
 
 def _is_a(kind: Any, value: Any) -> bool:
@@ -65,6 +69,9 @@ class Settings(Physics):
     pixel_noise: float = 0.0
     brightness_drift: float = 0.0
     random_background: bool = False
+    wall: bool = False
+    passer_by: float = 0.0
+    wobble: float = 0.0
 
     def __post_init__(self) -> None:
         """Check each value, and store it as a plain Python one, which JSON can hold."""
@@ -77,9 +84,11 @@ class Settings(Physics):
             object.__setattr__(self, field.name, kind(value))
         if self.obs_type == "state" and (self.frame_stack > 1 or self.imperfect_camera):
             raise ValueError(
-                "frame_stack, pixel_noise, brightness_drift and random_background act on frames, "
+                f"frame_stack, {', '.join(_FLAWS)} act on frames, "
                 "but obs_type is 'state'. Leave them out, or use obs_type='pixels'."
             )
+        if self.wall and self.random_background:
+            raise ValueError("wall and random_background each set the background. Choose one.")
 
     @classmethod
     def from_arguments(cls, arguments: Mapping[str, Any]) -> Self:
@@ -95,4 +104,4 @@ class Settings(Physics):
     @property
     def imperfect_camera(self) -> bool:
         """Whether frames differ from the plain drawing."""
-        return bool(self.pixel_noise or self.brightness_drift or self.random_background)
+        return any(getattr(self, name) for name in _FLAWS)
