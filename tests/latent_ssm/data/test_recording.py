@@ -1,6 +1,8 @@
+import importlib.util
 import os
 import subprocess
 import sys
+from ctypes.util import find_library
 
 import gymnasium as gym
 import numpy as np
@@ -142,11 +144,11 @@ def test_a_packages_own_recorder_is_used(record):
     ],
 )
 def test_mistakes_are_named_and_the_old_file_survives(tmp_path, dial, env_id, arguments, message):
-    path = tmp_path / "data.h5"
-    path.write_text("old")
+    path = generate_data(tmp_path / "data.h5", dial, steps=2)
+    old = path.read_bytes()
     with pytest.raises(LatentSSMError, match=message):
         generate_data(path, env_id, **arguments)
-    assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
+    assert [file.read_bytes() for file in tmp_path.iterdir()] == [old]
 
 
 def test_recording_is_silent_and_needs_no_display_or_torch(tmp_path):
@@ -160,3 +162,38 @@ def test_recording_is_silent_and_needs_no_display_or_torch(tmp_path):
         [sys.executable, "-c", script], cwd=tmp_path, env=bare, capture_output=True, check=False
     )
     assert (done.returncode, done.stdout, done.stderr) == (0, b"", b"")
+
+
+def record_reacher(path, **variables):
+    """In a process of its own, since MuJoCo chooses how to render when it is imported."""
+    if not all(map(importlib.util.find_spec, ("shimmy", "dm_control", "imageio"))):
+        pytest.skip("dm_control is not installed")
+    hidden = ("DISPLAY", "WAYLAND_DISPLAY", "MUJOCO_GL")
+    environment = {name: value for name, value in os.environ.items() if name not in hidden}
+    command = ["generate-data", "--env", "dm_control/reacher-hard-v0", "--steps", "4", "-o", path]
+    return subprocess.run(
+        [sys.executable, "-m", "latent_ssm", *command],
+        env=environment | variables,
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+
+
+@pytest.mark.skipif(not find_library("OSMesa"), reason="OSMesa is not installed")
+def test_dm_control_is_recorded_with_its_observations_as_labels(tmp_path):
+    assert record_reacher(tmp_path / "data.h5", MUJOCO_GL="osmesa").returncode == 0
+    data = Trajectories.load(tmp_path / "data.h5")
+    names = [label.name for label in data.description.labels]
+    assert names == [f"{key}{i}" for key in ("position", "to_target", "velocity") for i in (0, 1)]
+    assert data.dt == pytest.approx(0.02)
+    assert np.diff(data[0].observations, axis=0).any()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems always have a display")
+def test_mujoco_without_a_display_names_the_fix(tmp_path):
+    result = record_reacher(tmp_path / "data.h5")
+    assert result.returncode == 1
+    assert "MUJOCO_GL=osmesa" in result.stderr
+    assert "Traceback" not in result.stderr
+    assert not list(tmp_path.iterdir())

@@ -49,13 +49,17 @@ def _recorder(env_id: str) -> Callable[..., Any] | None:
 def make_env(env_id: str, env_args: Mapping[str, Any] | None = None) -> gym.Env[Any, Any]:
     """`gymnasium.make`, able to render to arrays unless `env_args` names another mode."""
     _recorder(env_id)
+    full_id = f"shimmy:{env_id}" if env_id.startswith("dm_control/") else env_id
     try:
-        return gym.make(env_id, **{"render_mode": "rgb_array", **(env_args or {})})
+        return gym.make(full_id, **{"render_mode": "rgb_array", **(env_args or {})})
     except (gym.error.Error, ImportError) as error:
-        raise LatentSSMError(
-            f"Cannot make the environment {env_id!r}: {error} "
-            "(An id from another package is written `module:Name-v0`.)"
-        ) from error
+        hint = (
+            "dm_control's ids are written `dm_control/reacher-hard-v0`, and need "
+            "`pip install 'shimmy[dm-control]' imageio`."
+            if "dm_control/" in env_id
+            else "An id from another package is written `module:Name-v0`."
+        )
+        raise LatentSSMError(f"Cannot make the environment {env_id!r}: {error} ({hint})") from error
     except (TypeError, ValueError, AssertionError) as error:
         raise LatentSSMError(
             f"{env_id} refused the arguments {dict(env_args or {})}: {error}"
@@ -107,6 +111,13 @@ class RenderedFrames(gym.ObservationWrapper[np.ndarray, Any, Any], gym.utils.Rec
                 self.source_shape = self._picture().shape
         except gym.error.DependencyNotInstalled as error:
             raise LatentSSMError(f"{env.unwrapped} cannot render: {error}") from error
+        except Exception as error:
+            if type(error).__module__ != "mujoco":  # by name, as MuJoCo may not be installed
+                raise
+            raise LatentSSMError(
+                f"MuJoCo cannot render: {error}. With no display, set MUJOCO_GL=osmesa and install "
+                "OSMesa (`apt install libosmesa6`), or set MUJOCO_GL=egl on a machine with a GPU."
+            ) from error
         sides = self.source_shape[:2]
         height, width = (max(1, round(side * size / max(sides))) for side in sides)
         self.frame_shape = (height, width, 3 if colour else 1)
@@ -216,8 +227,22 @@ def _applied_and_stored(action: Any, space: Any) -> tuple[Any, np.ndarray]:
     raise LatentSSMError(f"The policy returned {action!r}; expected an action in {space}.")
 
 
+def _named_parts(env: RenderedFrames) -> dict[str, float]:
+    """The numbers and vectors of an observation that is a dict, as dm_control's is."""
+    if not isinstance(env.own_observation, Mapping):
+        return {}
+    return {
+        f"{key}{index if np.size(values) > 1 else ''}": value
+        for key, values in env.own_observation.items()
+        if np.ndim(values) <= 1 and np.issubdtype(np.asarray(values).dtype, np.number)
+        for index, value in enumerate(np.ravel(values))
+    }
+
+
 def _state(env: RenderedFrames) -> np.ndarray:
     """The simulator's state or, failing that, its own observation if that is a vector."""
+    if parts := _named_parts(env):
+        return np.array(list(parts.values()), np.float64)
     for values in (getattr(env.unwrapped, "state", None), env.own_observation):
         if isinstance(values, np.ndarray | tuple | list) and all(map(np.isscalar, values)):
             return np.array(values, np.float64)
@@ -274,7 +299,8 @@ def _describe_labels(env: RenderedFrames, arrays: dict[str, np.ndarray]) -> tupl
         columns[angles] = wrap(columns[angles], 2 * np.pi)
         return tuple(Label(name=n, period=2 * np.pi if n in ANGLES else None) for n in names)
     spans = spans_of(np.diff(offsets))
+    given = list(_named_parts(env)) or [f"state{index}" for index in range(len(columns))]
     return tuple(
-        Label(name=f"state{index}", period=detect_period(column, spans))
-        for index, column in enumerate(columns)
+        Label(name=name, period=detect_period(column, spans))
+        for name, column in zip(given, columns, strict=True)
     )
