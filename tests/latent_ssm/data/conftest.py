@@ -9,17 +9,22 @@ from latent_ssm.data.trajectories import Trajectories
 
 @pytest.fixture
 def write_video():
-    def write(path, frames, fps=10, *, stamps=None, rotation=0, crf=18):
+    def write(path, frames, fps=10, *, stamps=None, rotation=0, mirror=False, aspect=1, crf=18):
         """An H.264 file of grey [N, H, W] or colour frames. `stamps` are in milliseconds."""
         path.parent.mkdir(parents=True, exist_ok=True)
-        with av.open(str(path), "w") as container:
+        index_first = {"movflags": "faststart"} if path.suffix == ".mp4" else {}
+        with av.open(str(path), "w", container_options=index_first) as container:
             options = {"crf": str(crf), "preset": "veryfast", "g": "8"}
-            stream = container.add_stream("libx264", rate=fps, options=options)
-            stream.height, stream.width = frames.shape[1:3]
+            codec = "mpeg2video" if path.suffix == ".mpg" else "libx264"
+            stream = container.add_stream(codec, fps, options if codec == "libx264" else {})
+            stream.codec_context.height, stream.codec_context.width = frames.shape[1:3]
             if stamps is not None:
                 stream.codec_context.time_base = Fraction(1, 1000)
-            if rotation:
-                stream.set_display_rotation(rotation)
+            if rotation or mirror:
+                if not hasattr(stream, "set_display_rotation"):
+                    pytest.skip("this version of av cannot write a rotation")
+                stream.set_display_rotation(rotation, hflip=mirror)
+            stream.codec_context.sample_aspect_ratio = Fraction(aspect)
             for number, pixels in enumerate(frames):
                 rgb = np.broadcast_to(np.atleast_3d(pixels), (*pixels.shape[:2], 3))
                 frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(rgb), format="rgb24")

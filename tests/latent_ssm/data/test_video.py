@@ -1,4 +1,5 @@
 import tracemalloc
+from fractions import Fraction
 
 import numpy as np
 import pandas as pd
@@ -37,14 +38,43 @@ def test_each_frame_keeps_its_own_time(tmp_path, write_video):
     assert episode.times == pytest.approx([0.07, 0.1, 0.15])
 
 
-@pytest.mark.parametrize("quarters", [1, 2, -1])
-def test_frames_come_out_upright(tmp_path, write_video, quarters):
+@pytest.mark.parametrize("quarters", [0, 1, 2, -1])
+@pytest.mark.parametrize("mirror", [False, True])
+def test_frames_come_out_upright(tmp_path, write_video, quarters, mirror):
     frames = np.zeros((3, 16, 32), np.uint8)
     frames[:, :8, :8] = 255
-    data = read(write_video(tmp_path / "clip.mp4", frames, rotation=90 * quarters))
-    np.testing.assert_array_equal(
-        data[0].observations[0, ..., 0] > 128, np.rot90(frames[0], quarters) > 128
-    )
+    data = read(write_video(tmp_path / "clip.mp4", frames, rotation=90 * quarters, mirror=mirror))
+    shown = np.rot90(frames[0], quarters)[:, :: -1 if mirror else 1]
+    np.testing.assert_array_equal(data[0].observations[0, ..., 0] > 128, shown > 128)
+
+
+def test_wide_pixels_are_stretched(tmp_path, write_video):
+    path = write_video(tmp_path / "clip.mp4", ramp(3, 16, 24), aspect=Fraction(4, 3))
+    assert read(path).description.streams[0].shape == (16, 32, 3)
+
+
+@pytest.mark.parametrize(
+    ("name", "fps"),
+    [("a.avi", 30), ("a.mkv", 60), ("a.mkv", Fraction(30000, 1001)), ("a.mpg", 25)],
+)
+@pytest.mark.parametrize("count", [20, 6])
+def test_a_steady_rate_comes_out_steady(tmp_path, write_video, name, fps, count):
+    (episode,) = read(write_video(tmp_path / name, ramp(20), fps), rows=f":{count}")
+    assert numbers(episode.observations) == list(range(count))
+    assert np.diff(episode.times) == pytest.approx(1 / fps, rel=1e-6)
+
+
+@pytest.mark.parametrize("name", ["clip.mp4", "clip.mkv", "clip.avi", "clip.mts"])
+def test_a_cut_off_video_is_not_passed_off_as_whole(tmp_path, write_video, name):
+    noise = np.random.default_rng(0).integers(0, 256, (30, 32, 32), np.uint8)
+    path = write_video(tmp_path / name, noise)
+    whole = path.read_bytes()
+    for share in (0.5, 0.6, 0.7, 0.8):
+        path.write_bytes(whole[: int(share * len(whole))])
+        with pytest.raises(DataError, match=f"{name} is .*cut off") as refusal:
+            read(path)
+    rows = str(refusal.value).split("--rows ")[1].rstrip(".")
+    assert read(path, rows=rows, cuts=False).steps == int(rows[1:]) - 1
 
 
 def test_large_frames_shrink_and_the_stream_says_how(tmp_path, write_video):
@@ -74,6 +104,9 @@ def test_images_are_in_natural_order_and_a_lost_one_leaves_its_time(tmp_path):
         read(tmp_path)
     Image.new("L", (8, 8)).save(tmp_path / "frame11.png")
     with pytest.raises(DataError, match=r"frame 10 is uint8 \(8, 8, 1\)"):
+        read(tmp_path, dt=1)
+    (tmp_path / "frame11.png").write_bytes((tmp_path / "frame10.PNG").read_bytes()[:50])
+    with pytest.raises(DataError, match=r"frame11\.png cannot be read"):
         read(tmp_path, dt=1)
 
 

@@ -5,8 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from latent_ssm.data.description import UNNAMED, Actions, Stream
+from latent_ssm.data.description import MAX_INPUTS, UNNAMED, Actions, Stream
 from latent_ssm.errors import DataError
+
+MAX_SIGNED_CHOICES = 16
 
 
 def as_numbers(name: str, values: Any) -> np.ndarray:
@@ -29,11 +31,16 @@ def check_finite(name: str, values: np.ndarray) -> None:
         )
 
 
+def is_unit_range(low: float, high: float) -> bool:
+    """From 0 to 1, give or take the overshoot of a resize."""
+    return low >= -0.25 and high <= 1.25
+
+
 def check_pixels(name: str, values: np.ndarray) -> None:
-    """Images are uint8, or floats from 0 to 1 (give or take the overshoot of a resize)."""
+    """Images are uint8, or floats from 0 to 1."""
     if values.dtype == np.uint8 or not values.size:
         return
-    if values.dtype.kind != "f" or values.min() < -0.25 or values.max() > 1.25:
+    if values.dtype.kind != "f" or not is_unit_range(values.min(), values.max()):
         raise DataError(
             f"{name} holds {values.dtype} images from {values.min():g} to {values.max():g}; "
             "expected uint8, or floats from 0 to 1."
@@ -134,6 +141,28 @@ def join_actions(actions: Any, lengths: Sequence[int]) -> tuple[Actions, np.ndar
         return Actions(kind="discrete", size=int(rows.max()) + 1), rows.astype(np.int64)
     rows = rows[:, None] if rows.ndim == 1 else rows
     return Actions(size=rows.shape[1]), rows if rows.dtype == np.float32 else rows.astype(float)
+
+
+def number_choices(
+    actions: np.ndarray, spans: np.ndarray, declared: range | None
+) -> tuple[Actions, np.ndarray]:
+    """A source's whole-numbered actions [N] as indices from 0, or as [N, 1] floats.
+
+    Unless the source `declared` its choices, a wide range is a quantity, such as a duty cycle.
+    """
+    applied = np.delete(actions, spans[:, 1] - 1)
+    low, high = int(applied.min()), int(applied.max())
+    choices = declared or range(min(low, 0), high + 1)
+    if not declared and len(choices) > (MAX_SIGNED_CHOICES if low < 0 else MAX_INPUTS):
+        return Actions(size=1), actions[:, None].astype(float)
+    if low not in choices or high not in choices:
+        raise DataError(
+            f"The actions run from {low} to {high}, but their space is {choices[0]} to "
+            f"{choices[-1]}."
+        )
+    indices = actions - choices.start
+    indices[spans[:, 1] - 1] = 0
+    return Actions(kind="discrete", size=len(choices), first=choices.start), indices
 
 
 def join_times(dt: float | None, times: Any, lengths: Sequence[int]) -> np.ndarray:

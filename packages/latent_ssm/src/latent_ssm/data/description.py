@@ -38,6 +38,7 @@ class Stream(Record):
     periods: tuple[PositiveFloat | None, ...] = ()  # for each column, if it is an angle that wraps
     crop: tuple[int, int, int, int] | None = None  # left, top, width, height in the source
     source_shape: tuple[PositiveInt, ...] | None = None  # before the crop and the resize
+    value_range: tuple[float, float] | None = None  # of a map in its own units, such as depths
 
     @model_validator(mode="after")
     def _check_shape(self) -> Self:
@@ -63,6 +64,15 @@ class Stream(Record):
         return 1 if len(self.shape) == 2 else self.shape[-1]
 
     @property
+    def black(self) -> float:
+        """A float image is `black + span * brightness`, with a brightness from 0 to 1."""
+        return self.value_range[0] if self.value_range else 0.0
+
+    @property
+    def span(self) -> float:
+        return (self.value_range[1] - self.black if self.value_range else 0.0) or 1.0
+
+    @property
     def column_names(self) -> tuple[str, ...]:
         stem = "y" if self.name == UNNAMED else f"{self.name}_"
         return self.columns or tuple(f"{stem}{i}" for i in range(self.channels))
@@ -77,6 +87,7 @@ class Actions(Record):
 
     kind: Literal["continuous", "discrete"] = "continuous"
     size: int = Field(default=0, ge=0, le=MAX_INPUTS)
+    first: int = 0  # the source's number for choice 0
     columns: tuple[str, ...] = ()
 
     @model_validator(mode="after")
@@ -149,6 +160,9 @@ class Description(Record):
         for a, b in zip(mine["streams"], theirs["streams"], strict=False):
             periods = tuple(p or q for p, q in zip_longest(a["periods"], b["periods"]))
             a["periods"] = b["periods"] = periods
+            if a["value_range"] or b["value_range"]:
+                ends = [*(a["value_range"] or (0, 1)), *(b["value_range"] or (0, 1))]
+                a["value_range"] = b["value_range"] = (min(ends), max(ends))
         for a, b in zip(mine["labels"], theirs["labels"], strict=False):
             a["period"] = b["period"] = a["period"] or b["period"]
         if self.actions.discrete and other.actions.discrete:

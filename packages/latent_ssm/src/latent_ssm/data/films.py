@@ -7,6 +7,7 @@ import av
 import numpy as np
 from PIL import Image
 
+from latent_ssm.data.arrays import is_unit_range
 from latent_ssm.errors import LatentSSMError
 from latent_ssm.files import Purpose, StrPath, replacing
 
@@ -33,9 +34,15 @@ def write_video(
 
 
 def to_rgb(frames: np.ndarray) -> np.ndarray:
-    """[T, H, W(, C)], uint8 or 0 to 1 -> uint8 [T, H, W, 3]. Of stacked frames, the last shows."""
+    """[T, H, W(, C)], uint8 or 0 to 1 -> uint8 [T, H, W, 3]. Of stacked frames, the last shows.
+
+    A map in other units is shown from its least value to its greatest.
+    """
     if frames.dtype != np.uint8:
-        frames = (np.nan_to_num(frames).clip(0, 1) * 255).round().astype(np.uint8)
+        frames = np.nan_to_num(frames)
+        if not is_unit_range(frames.min(), frames.max()):
+            frames = (frames - frames.min()) / (np.ptp(frames) or 1)
+        frames = (frames.clip(0, 1) * 255).round().astype(np.uint8)
     frames = frames.reshape(*frames.shape[:3], -1)
     return frames if frames.shape[-1] == 3 else frames[..., -1:].repeat(3, axis=-1)
 
@@ -43,6 +50,8 @@ def to_rgb(frames: np.ndarray) -> np.ndarray:
 def side_by_side(left: np.ndarray, right: np.ndarray) -> np.ndarray:
     """Two videos of one size as one, uint8 [T, H, 2 W + 2, 3], with a grey line between them."""
     line = np.full((*left.shape[:2], 2, 3), 128, np.uint8)
+    if left.dtype == right.dtype:  # so that two maps share a scale
+        left, right = np.split(to_rgb(np.concatenate([left, right])), 2)
     return np.concatenate([to_rgb(left), line, to_rgb(right)], axis=2)
 
 
@@ -63,8 +72,9 @@ def _write_mp4(path: Path, frames: np.ndarray, fps: float) -> None:
     padding = ((0, height % 2), (0, width % 2), (0, 0))  # yuv420p needs even sides
     with av.open(str(path), "w") as container:
         stream = container.add_stream("libx264", rate=rate, options={"crf": "18"})
-        stream.height, stream.width = height + height % 2, width + width % 2
-        stream.pix_fmt = "yuv420p"
+        codec = stream.codec_context
+        codec.height, codec.width = height + height % 2, width + width % 2
+        codec.pix_fmt = "yuv420p"
         for frame in frames:
             picture = np.pad(_enlarged(frame), padding, mode="edge")
             container.mux(stream.encode(av.VideoFrame.from_ndarray(picture, format="rgb24")))

@@ -166,7 +166,8 @@ def _draw_frames(
         zip(panel.subplots(1, len(rows), squeeze=False)[0], rows, strict=True)
     ):
         frame = np.atleast_3d(data.streams[stream.name][row : row + 1][0])
-        frame = np.clip(frame / (255 if frame.dtype == np.uint8 else 1), 0, 1)
+        span = 255 if frame.dtype == np.uint8 else stream.span
+        frame = np.clip((frame - stream.black) / span, 0, 1)
         axes.imshow(frame if stream.channels == 3 else frame[..., -1], "gray", vmin=0, vmax=1)
         axes.set(xticks=[], yticks=[], xlabel=f"{data.time[row]:.4g} s")
         if index == 0 and data.description.named:

@@ -78,8 +78,9 @@ def _stream_text(stream: Stream) -> str:
 
 def _match_actions(due: Actions, data: Trajectories, where: str) -> np.ndarray:
     found = data.description.actions
-    if due.discrete and found.discrete and found.size <= due.size:
-        return data.actions
+    shift = found.first - due.first
+    if due.discrete and found.discrete and 0 <= shift <= due.size - found.size:
+        return data.actions + shift
     if not due.discrete and not found.discrete:
         if (order := _order(found.columns, due.columns, "inputs", where)) is not None:
             return data.actions[:, order]

@@ -52,7 +52,8 @@ def observation_tensors(
         where = f"{name}[{stream.name!r}]" if description.named else name
         values = as_tensor(where, observations[stream.name])
         if stream.kind == "image":
-            check_pixels(where, as_numbers(where, values))
+            if not stream.value_range:
+                check_pixels(where, as_numbers(where, values))
             if stream.channels == 1 and values.shape[len(leading) :] in (
                 stream.shape[:2],
                 (*stream.shape[:2], 1),

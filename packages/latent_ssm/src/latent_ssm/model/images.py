@@ -40,12 +40,16 @@ class Frames(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         frames = images[:, None] if images.ndim == 3 else images.permute(0, 3, 1, 2)
         frames = frames.float() / 255 if frames.dtype == torch.uint8 else frames.float()
+        if self.stream.value_range:
+            frames = (frames - self.stream.black) / self.stream.span
         return self.rows @ frames @ self.columns.T if self.resizes else frames
 
     def inverse(self, frames: Tensor) -> Tensor:
         if self.resizes:
             frames = nn.functional.interpolate(frames, self.stream.shape[:2], mode="bilinear")
         images = frames.clamp(0, 1).permute(0, 2, 3, 1).reshape(-1, *self.stream.shape)
+        if self.stream.value_range:
+            return self.stream.black + self.stream.span * images
         return (images * 255).round().to(torch.uint8) if self.stream.dtype == "uint8" else images
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from latent_ssm.data.angles import detect_period
-from latent_ssm.data.arrays import spans_of
+from latent_ssm.data.arrays import is_unit_range, number_choices, spans_of
 from latent_ssm.data.description import UNNAMED, Actions, Description, Label, Stream
 from latent_ssm.data.readers.frames import Frames
 from latent_ssm.data.readers.options import listing, same_name
@@ -24,6 +24,7 @@ def assemble(
     parts: dict[str, list[np.ndarray]] = {}
     lengths: list[int] = []
     periods: dict[str, float] = {}
+    extremes: dict[str, tuple[float, float]] = {}
     for recording in recordings:
         first = first or recording
         if not _alike(recording, first):
@@ -37,6 +38,9 @@ def assemble(
         periods |= recording.periods
         lengths += np.diff(spans).ravel().tolist()
         for key, values in _arrays(recording).items():
+            if isinstance(values, Frames):
+                low, high = extremes.get(key, (np.inf, -np.inf))
+                extremes[key] = min(low, values.low), max(high, values.high)
             for start, stop in spans.tolist():
                 if isinstance(values, Frames):
                     for block in values.blocks(start, stop):
@@ -55,7 +59,7 @@ def assemble(
     for key in arrays.keys() & {"actions", "rewards"}:
         arrays[key] = arrays[key].copy()
         arrays[key][offsets[1:] - 1] = 0
-    description = _describe(first, arrays, spans_of(lengths), periods, notes)
+    description = _describe(first, arrays, spans_of(lengths), periods, extremes, notes)
     for key in [key for key in arrays if key.startswith("observations/")]:
         sink(key, arrays.pop(key))
     return description, arrays | {"episode_offsets": offsets}
@@ -110,6 +114,7 @@ def _describe(
     arrays: dict[str, np.ndarray],
     spans: np.ndarray,
     known: dict[str, float],
+    extremes: dict[str, tuple[float, float]],
     notes: list[str],
 ) -> Description:
     def period_of(name: str, values: np.ndarray) -> float | None:
@@ -123,7 +128,9 @@ def _describe(
     for index, (key, values) in enumerate(first.streams.items()):
         name = key if named else UNNAMED
         if isinstance(values, Frames):
-            streams.append(values.stream.model_copy(update={"name": name}))
+            ends = extremes[f"observations/{index}"]
+            update = {"name": name, "value_range": None if is_unit_range(*ends) else ends}
+            streams.append(values.stream.model_copy(update=update))
             notes += values.notes(key)
             continue
         rows = arrays[f"observations/{index}"]
@@ -138,7 +145,9 @@ def _describe(
         if still:
             notes.append(f"Always zero, so that no effect can be learned: {listing(still)}.")
     else:
-        inputs = Actions(kind="discrete", size=max(first.choices, int(actions.max()) + 1))
+        inputs, arrays["actions"] = number_choices(actions, spans, first.choices)
+        if inputs.first:
+            notes.append(f"Choices are numbered from 0, which is the source's {inputs.first}.")
     labels = zip(first.labels, arrays["labels"].T, strict=True)
     return Description(
         streams=tuple(streams),

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TypeAlias
 
+import h5py
 import numpy as np
 
 from latent_ssm.data.arrays import as_numbers
@@ -11,6 +12,9 @@ from latent_ssm.data.readers.frames import BLOCK_BYTES, Frames
 from latent_ssm.data.readers.options import Options, find_name, listing
 from latent_ssm.data.readers.recording import Recording
 from latent_ssm.errors import DataError
+
+SMALLEST_FRAME = 8  # pixels a side
+Rows: TypeAlias = np.ndarray | h5py.Dataset
 
 
 def overlaps(lengths: Sequence[int] | np.ndarray, rows: slice) -> Iterator[tuple[int, int, int]]:
@@ -23,13 +27,30 @@ def overlaps(lengths: Sequence[int] | np.ndarray, rows: slice) -> Iterator[tuple
             yield index, low - first, high - first
 
 
-def each_frame(array: Any, start: int, stop: int) -> Iterator[np.ndarray]:
+def channels_last(block: np.ndarray) -> np.ndarray:
+    """[N, H, W(, C)], from that, [N, C, H, W], or stacks of S such frames [N, S, ...]."""
+    if block.ndim == 5:
+        frames = channels_last(block.reshape(-1, *block.shape[2:]))
+        stacks = frames.reshape(*block.shape[:2], *frames.shape[1:])  # [N, S, H, W, C]
+        return np.moveaxis(stacks, 1, 3).reshape(len(block), *frames.shape[1:3], -1)
+    sides = min(block.shape[2:], default=0)
+    first = block.ndim == 4 and block.shape[1] < sides and sides >= SMALLEST_FRAME
+    return np.moveaxis(block, 1, 3) if first else block
+
+
+def holds_frames(array: Rows) -> bool:
+    """Robots store small matrices, such as rotations, beside their images."""
+    if not 3 <= array.ndim <= 5:
+        return False
+    shape = channels_last(np.empty((1, *array.shape[1:]), np.uint8)).shape
+    return array.dtype == np.uint8 or min(shape[1:3]) >= SMALLEST_FRAME
+
+
+def each_frame(array: Rows, start: int, stop: int) -> Iterator[np.ndarray]:
     """Frames of an array that may be on disk, read a block at a time."""
     size = max(1, BLOCK_BYTES // max(1, int(np.prod(array.shape[1:]))))
     for row in range(start, stop, size):
-        block = np.asarray(array[row : min(row + size, stop)])
-        channels_first = block.ndim == 4 and block.shape[1] in (1, 3) and block.shape[3] > 16
-        yield from np.moveaxis(block, 1, 3) if channels_first else block
+        yield from channels_last(np.asarray(array[row : min(row + size, stop)]))
 
 
 @dataclass
@@ -77,12 +98,19 @@ class Roles:
         return cls(outputs, inputs, labels, notes, dt or 1.0, options)
 
     def episode(
-        self, where: str, arrays: Mapping[str, Any], start: int, stop: int, rewards: Any = None
+        self,
+        where: str,
+        arrays: Mapping[str, Rows | Frames],
+        start: int,
+        stop: int,
+        rewards: Rows | None = None,
     ) -> Recording:
         """Rows `start` to `stop`. Action k follows observation k, and the last may be absent."""
         count = stop - start
 
-        def rows(name: str, values: Any, padded: bool = False) -> np.ndarray:
+        def rows(name: str, values: Rows | Frames, padded: bool = False) -> np.ndarray:
+            if isinstance(values, Frames):
+                raise DataError(f"{where}: {name} holds frames, which can only be --outputs.")
             found = as_numbers(f"{where}: {name}", np.atleast_1d(values[start:stop]))
             if padded and len(found) == count - 1:
                 found = np.concatenate([found, np.zeros((1, *found.shape[1:]), found.dtype)])
@@ -98,23 +126,16 @@ class Roles:
         for name in self.outputs:
             values = arrays[name]
             if not isinstance(values, Frames):
-                if values.ndim > 4:
-                    raise DataError(f"{where}: {name} has rows of shape {values.shape[1:]}.")
-                # Robots store small matrices, such as rotations, beside their images.
-                if values.ndim > 2 and (values.dtype == np.uint8 or min(values.shape[1:3]) > 7):
-                    values = Frames(each_frame(values, start, stop), self.options, where)
+                if holds_frames(values):
+                    frames = each_frame(values, start, stop)
+                    values = Frames(frames, self.options, f"{where}: {name}")
                 else:
                     values = floats(rows(name, values))
             if len(values) != count:
                 raise DataError(f"{where}: {name} has {len(values)} rows; expected {count}.")
             streams[name] = values
         parts = [rows(name, arrays[name], padded=True) for name in self.inputs]
-        if (
-            len(parts) == 1
-            and parts[0].ndim == 1
-            and parts[0].dtype.kind != "f"
-            and parts[0].min() >= 0
-        ):
+        if len(parts) == 1 and parts[0].ndim == 1 and parts[0].dtype.kind != "f":
             actions = parts[0].astype(np.int64)
         else:
             actions = np.hstack([np.zeros((count, 0), np.float32), *map(floats, parts)])

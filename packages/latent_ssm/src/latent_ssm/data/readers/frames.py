@@ -8,7 +8,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from PIL import Image
 
-from latent_ssm.data.arrays import check_pixels
+from latent_ssm.data.arrays import is_unit_range
 from latent_ssm.data.description import Stream
 from latent_ssm.data.readers.options import Options
 from latent_ssm.errors import DataError
@@ -69,6 +69,7 @@ class Frames:
 
     def __init__(self, frames: Iterable[np.ndarray], options: Options, where: str) -> None:
         self.finite: list[bool] = []
+        self.low, self.high = np.inf, -np.inf  # of frames that are not bytes
         self._file = tempfile.SpooledTemporaryFile(BLOCK_BYTES)  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         for number, frame in enumerate(frames):
@@ -80,12 +81,15 @@ class Frames:
                     f"{first.dtype} {first.shape}. Import each part with --rows."
                 )
             self.finite.append(frame.dtype == np.uint8 or bool(np.isfinite(frame).all()))
-            if self.finite[-1]:
-                check_pixels(f"{where}, frame {number},", frame)
+            if self.finite[-1] and frame.dtype != np.uint8:
+                self.low = min(self.low, float(frame.min()))
+                self.high = max(self.high, float(frame.max()))
             self._file.write(fit_frame(frame, self.stream).tobytes())
         if not self.finite:
             raise DataError(f"{where} has no frames, or --rows selects none.")
         self._bytes = self._file.tell() // len(self)
+        if not is_unit_range(self.low, self.high):
+            self.stream = self.stream.model_copy(update={"value_range": (self.low, self.high)})
 
     def __len__(self) -> int:
         return len(self.finite)
@@ -107,7 +111,7 @@ class Frames:
         kernel /= kernel.sum(axis=1).max()
         size = (THUMBNAIL_SIDE, THUMBNAIL_SIDE)
         mix = np.full(self.stream.channels, 1 / self.stream.channels, np.float32)
-        mix /= 255 if self.stream.dtype == "uint8" else 1
+        mix /= 255 if self.stream.dtype == "uint8" else self.stream.span
         for block in self.blocks(start, stop):
             for frame in block:
                 grey = Image.fromarray(np.atleast_3d(frame) @ mix)

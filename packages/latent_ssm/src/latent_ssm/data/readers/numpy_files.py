@@ -1,10 +1,12 @@
 """NumPy files: bare arrays, archives of named arrays, and Dreamer's episodes."""
 
 from collections.abc import Iterator, Mapping
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 
+from latent_ssm.data.description import MAX_IMAGE_CHANNELS
 from latent_ssm.data.readers.episodic import Roles, each_frame, overlaps
 from latent_ssm.data.readers.frames import Frames
 from latent_ssm.data.readers.options import NeedsOptionsError, Options, find_name, fold
@@ -15,6 +17,7 @@ from latent_ssm.data.readers.tables import read_table
 from latent_ssm.data.readers.video import filmed
 from latent_ssm.errors import DataError
 
+STACKS_COMPARED = 100
 OBSERVED = ("observations", "observation", "obs", "frames", "images", "image", "pixels", "states")
 APPLIED = ("actions", "action", "inputs")
 STAMPS = ("time", "times", "t", "timestamps")
@@ -60,11 +63,23 @@ def _among(arrays: Mapping[str, np.ndarray], usual: tuple[str, ...]) -> list[str
     return [name for wanted in usual for name in arrays if fold(name) == wanted][:1]
 
 
+def _is_stacked(seen: np.ndarray) -> bool:
+    """Whether rows are stacks of frames: each repeats the one before, less its oldest frame."""
+    if seen.ndim < 4 or not 1 < seen.shape[1] <= MAX_IMAGE_CHANNELS:
+        return False
+    pairs = pairwise(seen[:STACKS_COMPARED])
+    return any(np.array_equal(a[1:], b[:-1]) and not np.array_equal(a, b) for a, b in pairs)
+
+
 def _has_episodes(
     where: str, seen: np.ndarray, applied: np.ndarray | None, options: Options
 ) -> bool:
     """Whether the first axis counts episodes, as opposed to time."""
     if seen.ndim != 3:
+        if applied is not None and applied.ndim == 1:
+            return False
+        if _is_stacked(seen) and (applied is None or applied.ndim == 2):
+            return False
         # Four axes are frames if the last or the second is short enough to be their channels.
         return seen.ndim > 4 or (seen.ndim == 4 and seen.shape[3] > 4 and seen.shape[1] > 3)
     if options.kind is not None:

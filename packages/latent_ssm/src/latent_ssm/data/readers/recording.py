@@ -24,7 +24,7 @@ class Recording:
     labels: dict[str, np.ndarray] = field(default_factory=dict)  # each [N]
     columns: dict[str, Sequence[str]] = field(default_factory=dict)  # by stream
     input_columns: Sequence[str] = ()
-    choices: int = 0  # of a discrete action, if the source says
+    choices: range | None = None  # of a discrete action, if the source says
     periods: dict[str, float] = field(default_factory=dict)  # angles known to wrap, by name
     rewards: np.ndarray | None = None  # [N]
     starts: Sequence[int] = ()  # rows known to begin an episode

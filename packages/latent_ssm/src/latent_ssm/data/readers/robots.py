@@ -3,12 +3,12 @@
 import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import h5py
 import numpy as np
+from gymnasium.spaces import Discrete
 
-from latent_ssm.data.readers.episodic import Roles, overlaps
+from latent_ssm.data.readers.episodic import Roles, Rows, overlaps
 from latent_ssm.data.readers.options import Options, listing
 from latent_ssm.data.readers.recording import Recording
 from latent_ssm.data.readers.table_files import flatten
@@ -18,7 +18,7 @@ from latent_ssm.errors import DataError, import_extra
 BUILT_IN_FILTERS = {1, 2, 3, 4, 5, 6, h5py.h5z.FILTER_LZF}
 
 
-def _series(tree: Any, prefix: str = "") -> dict[str, Any]:
+def _series(tree: Rows | Mapping[str, Rows], prefix: str = "") -> dict[str, Rows]:
     """The arrays of numbers beneath `tree`, left unread."""
     arrays = {
         name: values
@@ -83,11 +83,11 @@ def _robomimic(where: str, data: h5py.Group, options: Options) -> Iterator[Recor
         yield roles.episode(f"{where}, {demos[index]}", arrays, start, stop, demo.get("rewards"))
 
 
-def is_d4rl(file: Mapping[str, Any]) -> bool:
+def is_d4rl(file: Mapping[str, Rows]) -> bool:
     return "observations" in file and "actions" in file and "terminals" in file
 
 
-def read_d4rl(where: str, file: Mapping[str, Any], options: Options) -> Iterator[Recording]:
+def read_d4rl(where: str, file: Mapping[str, Rows], options: Options) -> Iterator[Recording]:
     """Flat arrays of steps. An episode ends with the row flagged `terminals` or `timeouts`."""
     arrays = _series({key: file[key] for key in file if key != "metadata"})
     flags = [arrays.pop(name)[:].ravel() for name in ("terminals", "timeouts") if name in arrays]
@@ -146,7 +146,7 @@ def read_minari(folder: Path, options: Options) -> Iterator[Recording]:
         recording = roles.episode(
             f"{folder}, episode {index}", arrays, start, stop, episode.rewards
         )
-        recording.choices = (
-            int(getattr(dataset.action_space, "n", 0)) if recording.actions.ndim == 1 else 0
-        )
+        space = dataset.action_space
+        if recording.actions.ndim == 1 and isinstance(space, Discrete):
+            recording.choices = range(space.start, space.start + space.n)
         yield recording

@@ -2,14 +2,16 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import closing
 from itertools import islice
 from pathlib import Path
 from typing import IO
 
-import av
 import numpy as np
+from natsort import natsort_keygen, ns
 from PIL import Image, ImageOps
 
+from latent_ssm.data.readers.decoding import Video, naming
 from latent_ssm.data.readers.frames import Frames, find_cuts
 from latent_ssm.data.readers.options import Options
 from latent_ssm.data.readers.recording import Recording
@@ -21,10 +23,7 @@ IMAGE_SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".webp", ".p
 NOT_DATA = re.compile(r"[.~]|readme|licen[cs]e|.*\.preview\.png$", re.IGNORECASE)
 CAMERA = "camera"
 
-
-def natural_key(name: object) -> list[tuple[int, str]]:
-    """Sorts frame2 before frame10."""
-    return [(int(n or -1), text) for n, text in re.findall(r"(\d*)(\D*)", str(name).casefold())]
+natural_key = natsort_keygen(str, ns.IGNORECASE)  # frame2 before frame10
 
 
 def files_in(folder: Path, suffixes: set[str]) -> list[Path]:
@@ -34,31 +33,12 @@ def files_in(folder: Path, suffixes: set[str]) -> list[Path]:
     return sorted(found, key=lambda path: natural_key(path.stem))
 
 
-def decode(path: Path, start: float = 0.0) -> Iterator[av.VideoFrame]:
-    """Frames in the order shown, from the last key frame at or before `start` seconds."""
-    # A playlist under a video's name must not make FFmpeg open anything but local files.
-    with av.open(str(path.resolve()), options={"protocol_whitelist": "file"}) as container:
-        if not container.streams.video:
-            raise DataError(f"{path} has no video track.")
-        stream = container.streams.video[0]
-        stream.thread_type = "SLICE"  # decoding frames in parallel hides their errors
-        if start and stream.time_base:
-            container.seek(int(start / stream.time_base), stream=stream)
-        yield from container.decode(stream)
-
-
-def upright(frame: av.VideoFrame) -> np.ndarray:
-    """[H, W, C], turned as a player would show it."""
-    pixels = frame.to_ndarray(format="gray" if frame.format.name.startswith("gray") else "rgb24")
-    return np.rot90(np.atleast_3d(pixels), round(frame.rotation / 90))
-
-
-def open_image(file: Path | IO[bytes]) -> np.ndarray:
-    """[H, W, C], turned as its EXIF data say."""
+def open_image(file: Path | IO[bytes], white: int = 65535) -> np.ndarray:
+    """[H, W, C], turned as its EXIF data say. Pixels of 16 bits are divided by `white`."""
     with Image.open(file) as image:
         ImageOps.exif_transpose(image, in_place=True)
-        if image.mode.startswith("I"):  # 16 bits, which convert() would clip
-            return np.atleast_3d(np.asarray(image, np.float32) / 65535)
+        if image.mode.startswith("I"):  # which convert() would clip
+            return np.atleast_3d(np.asarray(image, np.float32) / white)
         mode = {"1": "L", "L": "L", "LA": "L", "F": "F"}.get(image.mode, "RGB")
         return np.atleast_3d(np.asarray(image.convert(mode)))
 
@@ -77,21 +57,24 @@ def filmed(where: str, frames: Frames, time: np.ndarray, first: int, options: Op
 def read_video(path: Path, options: Options) -> Recording:
     start, stop = options.rows.start or 0, options.rows.stop
     if start < 0 or (stop or 0) < 0:
-        start, stop, _ = options.rows.indices(sum(1 for _ in decode(path)))
+        with closing(Video(path)) as video:
+            start, stop, _ = options.rows.indices(sum(1 for _ in video.frames()))
     stamps: list[float | None] = []
 
-    def pictures() -> Iterator[np.ndarray]:
-        for number, frame in enumerate(islice(decode(path), stop)):
+    def pictures(video: Video) -> Iterator[np.ndarray]:
+        last = None if stop is None else stop + video.reordered
+        for number, frame in enumerate(islice(video.frames(), last)):
             stamps.append(frame.time)
-            if number >= start:
-                yield upright(frame)
+            if start <= number and (stop is None or number < stop):
+                yield video.picture(frame)
 
-    frames = Frames(pictures(), options, str(path))
+    with closing(Video(path)) as video:
+        frames = Frames(pictures(video), options, str(path))
     if options.dt is not None or None in stamps:
         time = np.arange(len(stamps)) * options.seconds(str(path))
     else:
-        time = np.array(stamps) - np.array(stamps[0])
-    return filmed(str(path), frames, time[start:], start, options)
+        time = video.clock(np.array(stamps))
+    return filmed(str(path), frames, time[start:stop], start, options)
 
 
 def read_images(folder: Path, options: Options) -> Recording:
@@ -110,7 +93,13 @@ def read_images(folder: Path, options: Options) -> Recording:
             numbers = (counted - counted[0]) // stride
     start = options.rows.indices(len(files))[0]
     files, numbers = files[options.rows], numbers[options.rows]
-    frames = Frames(map(open_image, files), options, str(folder))
+
+    def pictures() -> Iterator[np.ndarray]:
+        for file in files:
+            with naming(file):
+                yield open_image(file)
+
+    frames = Frames(pictures(), options, str(folder))
     recording = filmed(str(folder), frames, numbers * dt, start, options)
     recording.place = lambda row: files[row].name
     skips = np.flatnonzero(np.diff(numbers) > 1) + 1
