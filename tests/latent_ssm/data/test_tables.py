@@ -53,6 +53,7 @@ def stamped(*stamps):
         'Rig 3, the 12" arm\nRate,2\nOperator,A,B,C,D\n2024-01-05\n\n' + CLEAN,
         pd.DataFrame(COLUMNS).to_csv(),
         stamped(0, 500, 1000).replace("time", "time_ms"),
+        CLEAN.replace("time,u,y\n", "x-axis,u,y\nsecond,Volt,Volt\n"),
         stamped(0, 500, 1000).replace("y\n", "y\nms;V;rad\n"),
         stamped(1700000000000000000, 1700000000500000000, 1700000001000000000),
         stamped("2024-03-05T23:59:59.5Z", "2024-03-06T00:00:00Z", "2024-03-06T01:00:00.5+01:00"),
@@ -94,6 +95,59 @@ def test_a_matlab_struct_with_a_matrix_and_a_sample_time(tmp_path):
     np.testing.assert_array_equal(data[0].observations, y)
 
 
+@pytest.mark.parametrize("units", ["", "second,Volt,Volt\n"])
+def test_channels_may_be_named_by_number(table, units):
+    path = table(CLEAN.replace("time,u,y\n", f"x-axis,1,2\n{units}"))
+    assert_clean(read(path, inputs="1", outputs="2", time=None if units else "x-axis"))
+
+
+def test_a_row_of_units_may_hold_the_step(table):
+    text = "X,u,y,Start,Increment,\nSequence,V,V,-2e-3,5e-1\n0,1.5,10,\n1,-2,1234.5,\n2,3,30,\n"
+    assert_clean(read(table(text), inputs="u", outputs="y", dt="Increment"))
+
+
+def test_a_text_table_may_have_any_suffix(table):
+    assert_clean(read(table(CLEAN, "log.asc"), inputs="u"))
+    with pytest.raises(DataError, match="no known format"):
+        read(table("Dear reader,\nhello.", "letter.doc"))
+
+
+def test_a_last_line_that_was_cut_off_is_left_out(table):
+    with pytest.warns(UserWarning, match="log.csv: the file is cut off"):
+        assert_clean(
+            read(
+                table(CLEAN.replace("\n", ",0\n").replace("y,0", "y,z") + "1.5,4,12"),
+                inputs="u",
+                outputs="y",
+            )
+        )
+
+
+def test_counted_days_give_even_steps(table):
+    days = [f"{739000.5 + k / 864000!r},{k % 3},{k % 7}" for k in range(50)]
+    data = read(table("\n".join(["t,u,y", *days])), inputs="u", time_format="days")
+    assert data.intervals == pytest.approx(0.1, abs=1e-12)
+
+
+def test_time_in_an_unnamed_index(tmp_path):
+    pytest.importorskip("pyarrow")
+    stamps = pd.date_range("2024-03-31 01:59:59.5", periods=3, freq="500ms", tz="Europe/Berlin")
+    pd.DataFrame(COLUMNS, stamps)[["u", "y"]].to_parquet(tmp_path / "log.parquet")
+    assert_clean(read(tmp_path / "log.parquet", inputs="u"))
+
+
+def test_legacy_excel_with_a_sheet_for_each_sensor(tmp_path):
+    pytest.importorskip("xlrd")
+    book = pytest.importorskip("xlwt").Workbook()
+    for name in "uy":
+        sheet = book.add_sheet(name.upper())
+        rows = [("Time (s)", name), *zip(COLUMNS["time"], COLUMNS[name], strict=True)]
+        for row, column in np.ndindex(4, 2):
+            sheet.write(row, column, rows[row][column])
+    book.save(tmp_path / "log.xls")
+    assert_clean(read(tmp_path / "log.xls", inputs="u"))
+
+
 def test_other_ways_to_give_the_time(table):
     assert_clean(read(table("u,y,Ts,\n1.5,10,0.5,\n-2,1234.5,,\n3,30,,\n\n"), inputs="u", dt="ts"))
     assert_clean(read(table("1.5,10\n-2,1234.5\n3,30\n"), inputs="1", dt=0.5))
@@ -122,6 +176,11 @@ def test_other_ways_to_give_the_time(table):
         (stamped("01/02/2024", "02/02/2024", "03/02/2024"), {}, "two ways(.|\n)*--time-format"),
         (stamped("2024-03-05 10:00", "2024-03-05 10:01", "later"), {}, "line 4: .* holds 'later'"),
         (stamped(45356.5, 45356.6, 45356.7), {}, "--time-format days"),
+        (stamped(739000.5, 739000.6, 739000.7), {}, "a MATLAB date"),
+        (stamped(72400000, 72420000, 72440000), {}, "steps by 20000(.|\n)*--time-format"),
+        (stamped(1500000000, 1500020000, 1500040000), {}, "steps by 20000"),
+        (stamped(5231, 5331, 5431), {}, "steps by 100"),
+        ("linear:\n  x: 0.1\n  y: 0.0\n---\n" * 9, {"inputs": None, "dt": 1}, "not a table"),
         ("time,u,y\n0,1,2\n", {}, "no two complete rows"),
         ("", {}, "no rows of numbers"),
     ],
@@ -162,15 +221,19 @@ def test_every_whole_step_is_kept_and_none_is_invented(tmp_path_factory, holes, 
     path = tmp_path_factory.mktemp("holes") / "log.csv"
     frame.to_csv(path, sep=style[0], decimal=style[1], index=False)
     data = read(path, inputs="u", rows=rows)
-    expected = [
+    whole = [
         [k, k + 1]
         for k in range(40)[slice(*rows)][:-1]
         if k + 1 not in gaps and not {(k, "u"), (k, "y"), (k + 1, "y")} & set(holes)
     ]
     steps = data.windows(data.window_starts(2), 2)
-    assert steps.observations["observation"][..., 0].tolist() == expected
-    assert steps.actions.ravel().tolist() == [k + 0.5 for k, _ in expected]
-    np.testing.assert_array_equal(steps.times, time[expected])
+    found = steps.observations["observation"][..., 0].astype(int).tolist()
+    assert [step for step in whole if step not in found] == []
+    np.testing.assert_array_equal(steps.times, time[found])
+    for (start, stop), action in zip(found, steps.actions.ravel(), strict=True):
+        assert not {(start, "y"), (stop, "y")} & set(holes)
+        assert not gaps & set(range(start + 1, stop + 1))
+        assert action == pytest.approx(frame["u"].ffill()[start:stop].mean())
 
 
 def test_gaps_holes_and_wraps_are_reported(table):
@@ -178,13 +241,17 @@ def test_gaps_holes_and_wraps_are_reported(table):
     data, notes = read_with_notes(table("\n".join(["time,u,y", *rows])), inputs="u")
     assert data.lengths.tolist() == [20, 20, 17]
     assert data.description.streams[0].periods == (360,)
-    for text in ("gap in time before line 22", "3 of 60 rows, from line 42", "wraps every 360"):
+    for text in (
+        "gap in time before line 22, line 45",
+        "3 of 60 rows, from line 42",
+        "wraps every 360",
+    ):
         assert text in "\n".join(notes)
 
 
 def test_an_empty_row_without_time_stamps_is_a_lost_sample(table):
     data = read(table("u,y\n1,1\n\n1,2\n,\n1,4\n1,5\n,\n"), inputs="u", dt=1)
-    assert [episode.times.tolist() for episode in data] == [[0, 1], [3, 4]]
+    assert [episode.times.tolist() for episode in data] == [[0, 1, 3, 4]]
 
 
 def test_files_and_an_episode_column_make_episodes(table, tmp_path):

@@ -12,7 +12,7 @@ from latent_ssm.cli.importing import import_command
 # The run settles the other options of `import`: the crop, the size and the colour.
 READING_OPTIONS = (
     *("inputs", "outputs", "labels", "time", "time_format", "dt", "rows"),
-    *("kind", "sheet", "decimal", "encoding", "log", "offset"),
+    *("kind", "sheet", "decimal", "encoding", "log", "offset", "tolerance"),
 )
 
 

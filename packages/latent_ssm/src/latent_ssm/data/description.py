@@ -133,6 +133,7 @@ class Reading(Record):
     format: str | None = None
     time_unit: str | None = None  # of the stamps, whether given or found in the file
     steps: tuple[float, ...] = ()  # the usual seconds between stamps, for each clock
+    cameras: tuple[str, ...] = ()  # the signals of a bag that became image streams
     replaced_step: float | None = None  # between the stamps that --dt replaced, in their own unit
 
 

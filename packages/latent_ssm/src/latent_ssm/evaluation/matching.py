@@ -9,7 +9,7 @@ import numpy as np
 
 from latent_ssm.data import hdf5
 from latent_ssm.data.description import Actions, Stream
-from latent_ssm.data.readers import Imported, read_with_notes, sources, table_files, video
+from latent_ssm.data.readers import Imported, read_with_notes, sources, video
 from latent_ssm.data.readers.options import (
     NeedsOptionsError,
     NoColumnError,
@@ -23,7 +23,7 @@ from latent_ssm.errors import DataError
 from latent_ssm.files import StrPath
 from latent_ssm.model.api import LatentSSM
 
-ANSWERED = ("encoding", "sheet", "decimal", "kind")  # from the run, when a reader asks
+ANSWERED = ("encoding", "sheet", "decimal", "kind", "tolerance")  # from the run, when a reader asks
 
 
 def match(model: LatentSSM, data: Trajectories, where: str = "The data") -> Trajectories:
@@ -154,10 +154,11 @@ def _own_options(model: LatentSSM, paths: list[Path], typed: dict[str, Any]) -> 
     }
     cameras = [stream for stream in description.streams if stream.kind == "image"]
     sensors = [stream for stream in description.streams if stream.kind == "vector"]
-    if "log" in typed or any(path.suffix.lower() in table_files.SUFFIXES for path in paths):
+    if "log" in typed or any(map(sources.is_table, paths)):
         if description.actions.columns or not description.actions.size:
             options["inputs"] = description.actions.columns
-        options["outputs"] = tuple(name for stream in sensors for name in stream.columns) or None
+        columns = [name for stream in sensors for name in stream.columns]
+        options["outputs"] = (*reading.cameras, *columns) or None
         options["labels"] = tuple(label.name for label in description.labels)
     if cameras:
         height, width = cameras[0].shape[:2]

@@ -1,6 +1,7 @@
 """Read tables, videos, NumPy files and robot datasets. docs/importing.md lists the options."""
 
 import shlex
+import warnings
 from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
@@ -13,15 +14,29 @@ from latent_ssm.data import hdf5
 from latent_ssm.data.arrays import spans_of
 from latent_ssm.data.description import Description
 from latent_ssm.data.readers.assembly import Sink, assemble
+from latent_ssm.data.readers.catalog import Catalog
+from latent_ssm.data.readers.cells import CUT_OFF, Table
 from latent_ssm.data.readers.episodic import overlaps
 from latent_ssm.data.readers.frames import fit_frame
 from latent_ssm.data.readers.options import NeedsOptionsError, Options
-from latent_ssm.data.readers.sources import expand, recordings
+from latent_ssm.data.readers.registry import register_reader
+from latent_ssm.data.readers.roles import clocks_of
+from latent_ssm.data.readers.sources import expand, is_table, open_tables, recordings
 from latent_ssm.data.trajectories import Trajectories
 from latent_ssm.errors import ConfigError, DataError, summarise
 from latent_ssm.files import Purpose, StrPath
 
-__all__ = ["Imported", "Options", "fit_frame", "import_recordings", "read", "read_with_notes"]
+__all__ = [
+    "Imported",
+    "Options",
+    "Table",
+    "fit_frame",
+    "import_recordings",
+    "list_signals",
+    "read",
+    "read_with_notes",
+    "register_reader",
+]
 
 MAX_READ_BYTES = 4 << 30  # of observations that are converted in memory
 Sources = StrPath | Sequence[StrPath]
@@ -38,7 +53,27 @@ def read(sources: Sources, **options: Any) -> Trajectories:
     The keywords are the fields of `Options`: `inputs`, `outputs`, `time`, `dt`, `labels`, `rows`,
     `kind`, and the rest of the options of `latent-ssm import`.
     """
-    return read_with_notes(sources, **options).data
+    data, notes = read_with_notes(sources, **options)
+    for note in notes:
+        if note.endswith(CUT_OFF):
+            warnings.warn(note, stacklevel=2)
+    return data
+
+
+def list_signals(sources: Sources, **options: Any) -> str:
+    """The signals of tables and bags with their rates and ranges, and a command to import them."""
+    job = _Job(sources, options)
+    paths = [*filter(is_table, job.paths), *job.options.log]
+    if not paths:
+        raise DataError(f"{job.given[0]} has no signals to choose among. Import it with -o FILE.")
+    every = job.options.model_copy(update={"outputs": None})
+    tables = [table for path in paths for table in open_tables(path, every)]
+    flags = "--inputs COLUMNS" + " --outputs COLUMNS" * (job.options.outputs is None)
+    if job.options.dt is None and not any(clocks_of(tables, job.options).values()):
+        flags += " --dt SECONDS"
+    notes = [f"{table.where}: {note}" for table in tables for note in table.notes]
+    command = job.command(f"{job.given[0].stem}.h5", flags)
+    return "\n".join([Catalog(tables).overview(job.options), *notes, f"Run:\n  {command}"])
 
 
 def read_with_notes(sources: Sources, **options: Any) -> Imported:
@@ -129,8 +164,9 @@ class _Job:
         try:
             description, arrays = assemble(recordings(self.paths, self.options), sink, notes)
         except NeedsOptionsError as error:
-            command = self._command(output, error.flags)
-            raise NeedsOptionsError(f"{error} Run:\n  {command}", error.flags) from None
+            command = self.command(output, error.flags)
+            message = f"{error} Run:\n  {command}\n\n{error.details}".rstrip()
+            raise NeedsOptionsError(message, error.flags) from None
         except ValidationError as error:
             raise DataError(f"{self.given[0]} cannot be used: {summarise(error)}.") from None
         reading = description.reading.model_copy(update={"options": self.options.given()})
@@ -140,7 +176,7 @@ class _Job:
             list(dict.fromkeys(notes)),
         )
 
-    def _command(self, output: str, flags: str) -> str:
+    def command(self, output: str, flags: str) -> str:
         """The command line for this job, with `flags` added."""
         words = ["latent-ssm", "import", *map(str, self.given), "-o", output]
         for name, value in self.options.given().items():

@@ -1,31 +1,26 @@
-"""A table's cells, and the numbers and times that people write in them."""
+"""A table: named signals that share their time stamps, and the numbers that people write."""
 
-import re
-import warnings
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
-from typing import Any
+from pathlib import Path
+from typing import Self
 
 import numpy as np
 import pandas as pd
-from pandas.tseries.api import guess_datetime_format
+from numpy.typing import ArrayLike
 
-from latent_ssm.data.readers.options import NeedsOptionsError, Options, fold, words
-from latent_ssm.data.splits import find_gaps
+from latent_ssm.data.readers.options import NeedsOptionsError
 from latent_ssm.errors import DataError
 
 MISSING = {"", "nan", "-nan", "na", "n/a", "#n/a", "null", "none", "nat", "-", "--", "<na>"}
-SECONDS = {"s": 1.0, "sec": 1.0, "seconds": 1.0, "ms": 1e-3, "msec": 1e-3, "millis": 1e-3}
-SECONDS |= {"milliseconds": 1e-3, "us": 1e-6, "μs": 1e-6, "usec": 1e-6, "micros": 1e-6}
-SECONDS |= {"microseconds": 1e-6, "ns": 1e-9, "nanoseconds": 1e-9, "min": 60.0, "minutes": 60.0}
-SECONDS |= {"h": 3600.0, "hours": 3600.0, "days": 86400.0}
 OTHER_MARK = {".": ",", ",": "."}
 DIGIT_SPACES = "[ '\u2019\u00a0\u202f]"
-DATE = r"\d:\d|\d[-/]\w+[-/]\d|\.\d\d?\.\d|\d [A-Za-z]+,? \d|[A-Za-z] \d+, \d"
-ISO = r"\d{4}-\d\d-\d\d([T ][\d:.]+ ?(Z|[+-][\d:]+)?)?$"
-CLOCK = r"\d+:\d\d(?::\d\d)?(?:\.\d+)?"
+CUT_OFF = "the file is cut off or damaged, so this is only a part of the recording."
+Camera = Callable[[np.ndarray], Iterator[np.ndarray]]  # from rising rows to their frames
+
+
+def _row_number(row: int) -> str:
+    return f"row {row} (counting from 0)"
 
 
 def _grouped(mark: str) -> str:
@@ -43,28 +38,66 @@ def decimal_mark(cells: pd.Series) -> str | None:
     return max(votes, key=votes.__getitem__) if any(votes.values()) else None
 
 
-@dataclass
+@dataclass(eq=False)
 class Table:
-    """Named columns of cells. The index counts data rows from 0, and survives slicing."""
+    """Named columns of cells. The index counts data rows from 0, and survives slicing.
+
+    A file gives one table for each of its clocks.
+    """
 
     where: str
     cells: pd.DataFrame
-    place: Callable[[int], str]  # from the index to the user's name for the row
+    place: Callable[[int], str] = _row_number  # from the index to the user's name for the row
     decimal: str | None = None
     units: dict[str, str] = field(default_factory=dict)  # from a row beneath the header
     constants: dict[str, float] = field(default_factory=dict)  # scalars beside the columns
     notes: list[str] = field(default_factory=list)
-    time_unit: str | None = None  # set by `seconds`
+    clock: str | None = None  # the column of time stamps, if the format says which
+    likely_clock: str | None = None  # the one to take, if the file only suggests it
+    origin: int = 0  # Unix nanoseconds at the clock's zero, if the format says
+    group: str = ""  # tells its columns from those of the same name in another table
+    aliases: dict[str, str] = field(default_factory=dict)  # other names for its columns
+    cameras: dict[str, Camera] = field(default_factory=dict)
+    starts: Sequence[int] = ()  # rows known to begin an episode
+
+    @classmethod
+    def of(
+        cls,
+        where: str | Path,
+        signals: Mapping[str, ArrayLike],
+        time: ArrayLike | None = None,
+        group: str = "",
+        origin: int = 0,
+    ) -> Self:
+        """From vectors [N] or matrices [N, n], and stamps [N] as seconds or `datetime64`.
+
+        NaN marks a missing value. Matrix `y` gives the columns y_1, y_2 and so on.
+        """
+        columns = {}
+        for name, values in signals.items():
+            array = np.asarray(values)
+            if array.ndim == 1:
+                columns[name] = array
+            else:
+                matrix = array.reshape(len(array), -1).T
+                columns |= {f"{name}_{i}".lstrip("_"): row for i, row in enumerate(matrix, 1)}
+        clock = None if time is None else "time stamps" if "time" in columns else "time"
+        cells = pd.DataFrame(columns | ({clock: np.asarray(time)} if clock else {}), copy=False)
+        table = cls(str(where), cells, clock=clock, group=group, origin=origin)
+        if group:
+            table.place = lambda row: f"{group}, {_row_number(row)}"
+        table.units = {clock: "s"} if clock else {}
+        return table
 
     @property
     def names(self) -> list[str]:
         return list(self.cells.columns)
 
-    def _text(self, name: str) -> pd.Series:
-        text = self.cells[name].astype("str").str.strip()
+    def text(self, name: str) -> pd.Series:
+        text = self.cells[name].astype("string").str.strip()
         return text.mask(text.str.lower().isin(MISSING))
 
-    def _fault(self, name: str, bad: pd.Series) -> str:
+    def fault(self, name: str, bad: pd.Series) -> str:
         row = bad[bad].index[0]
         cell = str(self.cells[name][row])
         return f"{self.where}, {self.place(row)}: column {name!r} holds {cell[:40]!r}"
@@ -74,7 +107,7 @@ class Table:
         column = self.cells[name]
         if column.dtype.kind in "biuf":
             return column, pd.Series(False, column.index)
-        text = self._text(name).str.lower().replace({"true": "1", "false": "0"})
+        text = self.text(name).fillna("").str.lower().replace({"true": "1", "false": "0"})
         text = text.str.replace("\u2212", "-")
         spaced = text.str.fullmatch(rf"[+-]?\d{{1,3}}(?:{DIGIT_SPACES}\d{{3}})+(?:[.,]\d*)?")
         text = text.mask(spaced, text[spaced].str.replace(DIGIT_SPACES, "", regex=True))
@@ -82,17 +115,19 @@ class Table:
         unsure = text.str.fullmatch(_grouped("."))
         if mark is None and unsure.any():
             raise NeedsOptionsError(
-                f"{self._fault(name, unsure)}, whose comma may be a decimal mark or a thousands "
+                f"{self.fault(name, unsure)}, whose comma may be a decimal mark or a thousands "
                 "separator. Say which the decimal mark is.",
                 "--decimal ,",
             )
         mark = mark or "."
         text = text.mask(text.str.fullmatch(_grouped(mark)), text.str.replace(OTHER_MARK[mark], ""))
         numbers = pd.to_numeric(text.str.replace(mark, "."), errors="coerce")
-        return numbers, numbers.isna() & text.notna()
+        return numbers, numbers.isna() & (text != "")
 
     def holds_numbers(self, name: str) -> bool:
         """Whether a column is mostly numbers, as opposed to remarks or nothing at all."""
+        if self.cells[name].dtype.kind in "biufcmM":
+            return self.cells[name].dtype.kind in "biuf" and bool(self.cells[name].notna().any())
         sample = self.cells[name].dropna()[:1000].to_frame()
         numbers, bad = replace(self, cells=sample)._parsed(name)
         return bool(numbers.count() > bad.sum())
@@ -102,133 +137,9 @@ class Table:
         numbers, bad = self._parsed(name)
         if bad.any():
             raise DataError(
-                f"{self._fault(name, bad)}; expected a number. Correct or empty that cell, or "
+                f"{self.fault(name, bad)}; expected a number. Correct or empty that cell, or "
                 "leave the row out with --rows."
             )
         if not numbers.count():
             raise DataError(f"{self.where}: column {name!r} is empty.")
         return numbers.to_numpy(float, na_value=np.nan)
-
-    def seconds(self, name: str, options: Options) -> np.ndarray:
-        """A column of times in seconds. Dates and Unix times count from their first row."""
-        time_format = options.time_format
-        if time_format and "%" not in time_format and fold(time_format) not in SECONDS:
-            raise DataError(
-                f"--time-format is {time_format!r}; expected a unit (s, ms, us, ns, min, h, days) "
-                "or a pattern such as '%d/%m/%Y %H:%M:%S'."
-            )
-        column = self.cells[name]
-        if column.dtype.kind in "mM":
-            return _elapsed(column)
-        if time_format and "%" in time_format:
-            return self._dates(name, time_format)
-        if not time_format and "%" in (pattern := options.recalled("time_format") or ""):
-            with suppress(DataError):  # this file spells its times in another way
-                return self._dates(name, pattern)
-        sample = column.dropna()[:20].astype("str")
-        if column.dtype.kind not in "iuf" and sample.str.contains(DATE).any():
-            return self._dates(name, None)
-        values = self.numbers(name)
-        unit = fold(time_format or "") or self._unit(name)
-        start = values[np.isfinite(values).argmax()]
-        for candidate in [unit] if unit else ["s", "ms", "us", "ns"]:
-            if 1e9 < start * SECONDS[candidate] < 4e9:  # the years 2001 to 2096
-                self.notes.append(f"read {name!r} as Unix time in {candidate}.")
-                whole = column.dtype == np.int64  # float64 would round nanoseconds
-                elapsed = (column - column.iloc[0]).to_numpy() if whole else values - start
-                return elapsed * SECONDS[candidate]
-        unit = self.time_unit = unit or self._earlier_unit(name, values, options)
-        if not unit and 40_000 < start < 50_000:  # the years 2009 to 2036
-            raise NeedsOptionsError(
-                f"{self.where}: column {name!r} starts at {start:g}, which may be seconds "
-                "(--time-format s) or a spreadsheet's date (--time-format days).",
-                "--time-format days",
-            )
-        if unit and SECONDS[unit] != 1:
-            self.notes.append(f"converted {name!r} from {unit} to seconds.")
-            return values * SECONDS[unit]
-        return values
-
-    def _unit(self, name: str) -> str | None:
-        said = words(f"{name} {self.units.get(name, '')}")
-        return next((word for word in reversed(said) if word in SECONDS), None)
-
-    def _earlier_unit(self, name: str, values: np.ndarray, options: Options) -> str | None:
-        """The run's own unit or seconds, whichever gives a step like that of the run's data."""
-        step, earlier = usual_step(values), options.earlier
-        if not earlier.steps or not step > 0:
-            return None
-        misfit = {
-            unit: np.abs(np.log10(step * SECONDS[unit] / np.array(earlier.steps))).min()
-            for unit in (earlier.time_unit or "s", "s")
-        }
-        unit = min(misfit, key=misfit.__getitem__)
-        if misfit[unit] > 2:
-            raise NeedsOptionsError(
-                f"{self.where}: column {name!r} has no unit and steps by {step:g}, but the run's "
-                f"data steps by {earlier.steps[0]:g} s. Give its unit (s, ms, us, ns, min, h).",
-                "--time-format UNIT",
-            )
-        return unit
-
-    def _dates(self, name: str, pattern: str | None) -> np.ndarray:
-        text = self._text(name)
-        if pattern:
-            readings = [pd.to_datetime(text, format=pattern, errors="coerce", utc=True)]
-        else:
-            readings = _read_dates(text.str.replace(r"(:\d\d),(\d)", r"\1.\2", regex=True))
-        bad = min((stamps.isna() & text.notna() for stamps in readings), key=pd.Series.sum)
-        if bad.any():
-            raise DataError(
-                f"{self._fault(name, bad)}; expected a date or a time like the other rows'. "
-                "Correct that cell, or give the pattern with --time-format."
-            )
-        whole = [_elapsed(stamps) for stamps in readings if stamps.count() == text.count()]
-        rising = [time for time in whole if not (np.diff(time) < 0).any()] or whole[:1]
-        # Read the wrong way, a log that passes midnight pauses there for a month.
-        rising = [time for time in rising if not len(find_gaps(time[~np.isnan(time)]))] or rising
-        differ = pd.Series(np.abs(rising[0] - rising[-1]) > 0, text.index)
-        if differ.any():
-            raise NeedsOptionsError(
-                f"{self._fault(name, differ)}, which can be read in two ways. Give its pattern.",
-                "--time-format '%M:%S'"
-                if text.dropna().str.fullmatch(CLOCK).all()
-                else "--time-format '%d/%m/%Y %H:%M:%S'",
-            )
-        return rising[0]
-
-
-def usual_step(stamps: np.ndarray) -> float:
-    steps = np.diff(stamps[np.isfinite(stamps)][:10_000])
-    return float(np.median(steps)) if len(steps) else 0.0
-
-
-def _elapsed(stamps: pd.Series) -> np.ndarray:
-    if not stamps.count():
-        return np.full(len(stamps), np.nan)
-    return (stamps - stamps.dropna().iloc[0]).dt.total_seconds().to_numpy()
-
-
-def _read_dates(text: pd.Series) -> list[pd.Series]:
-    """Each way to read a column of dates or clock times, with NaT where it fails."""
-    first = text.dropna().iloc[0]
-    if re.fullmatch(CLOCK, first):
-        short = text.str.count(":") == 1  # minutes and seconds, or hours and minutes
-        forms = ("0:" + text, text + ":00") if short.any() else (text,)
-        return [pd.to_timedelta(text.mask(short, form), errors="coerce") for form in forms]
-    if re.match(ISO, first):
-        return [pd.to_datetime(text, format="ISO8601", errors="coerce", utc=True)]
-    readings = []
-    with warnings.catch_warnings(action="ignore", category=UserWarning):
-        for dayfirst in (False,) if first[:4].isdecimal() else (True, False):
-            pattern = guess_datetime_format(first, dayfirst=dayfirst) or "mixed"
-            parse: Callable[..., Any] = partial(
-                pd.to_datetime, errors="coerce", utc=True, dayfirst=dayfirst
-            )
-            stamps = parse(text, format=pattern).dt.as_unit("us")
-            if pattern != "mixed":  # writers often drop a fraction of zero
-                other = pattern.replace("%S", "%S.%f").replace(".%f.%f", "")
-                rest = parse(text[stamps.isna()], format=other)
-                stamps = stamps.fillna(rest.dt.as_unit("us"))
-            readings.append(stamps)
-    return readings

@@ -1,28 +1,16 @@
 """Decode a video as a player shows it, and refuse one that is damaged or cut off."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 import av
 import numpy as np
 
-from latent_ssm.errors import DataError, LatentSSMError
+from latent_ssm.errors import DataError
 
 MOST_REORDERED = 16  # frames, in H.264 and H.265
 TRANSPORT_PACKET_BYTES = (188, 192, 204)
 STATING_LENGTH = ("avi", "matroska", "mov")  # for the others, FFmpeg measures what is there
-
-
-@contextmanager
-def naming(path: Path) -> Iterator[None]:
-    """Say which of a source's files cannot be read."""
-    try:
-        yield
-    except LatentSSMError:
-        raise
-    except (OSError, ValueError, av.FFmpegError) as error:
-        raise DataError(f"{path} cannot be read, and may be damaged: {error!s:.200}") from error
 
 
 class Video:

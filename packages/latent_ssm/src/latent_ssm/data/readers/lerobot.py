@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from latent_ssm.data.readers.decoding import Video, naming
+from latent_ssm.data.readers.decoding import Video
 from latent_ssm.data.readers.episodic import Roles, overlaps
+from latent_ssm.data.readers.faults import reading
 from latent_ssm.data.readers.frames import Frames
 from latent_ssm.data.readers.options import Options
 from latent_ssm.data.readers.recording import Recording
@@ -123,7 +124,7 @@ def _column_names(feature: Json) -> list[str]:
 
 
 def _read_table(path: Path) -> pd.DataFrame:
-    with naming(path):
+    with reading(path):
         return pd.read_parquet(path)
 
 
@@ -135,7 +136,7 @@ def _stacked(cells: np.ndarray) -> np.ndarray:
 
 
 def _frames_at(path: Path, stamps: np.ndarray, tolerance: float) -> Iterator[np.ndarray]:
-    with naming(path), closing(Video(path)) as video:
+    with reading(path), closing(Video(path)) as video:
         frames = video.frames(stamps[0])
         for stamp in stamps:
             frame = next((frame for frame in frames if frame.time > stamp - tolerance), None)

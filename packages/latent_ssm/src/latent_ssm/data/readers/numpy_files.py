@@ -12,8 +12,8 @@ from latent_ssm.data.readers.frames import Frames
 from latent_ssm.data.readers.options import NeedsOptionsError, Options, find_name, fold
 from latent_ssm.data.readers.recording import Recording
 from latent_ssm.data.readers.robots import is_d4rl, read_d4rl
-from latent_ssm.data.readers.table_files import table_of_arrays
-from latent_ssm.data.readers.tables import read_table
+from latent_ssm.data.readers.tables import read_tables
+from latent_ssm.data.readers.variables import tables_of_arrays
 from latent_ssm.data.readers.video import filmed
 from latent_ssm.errors import DataError
 
@@ -47,7 +47,7 @@ def read_numpy(path: Path, options: Options) -> Iterator[Recording]:
         yield from read_d4rl(where, arrays, options)
     elif "" in arrays and arrays[""].dtype.names:
         fields = {name: arrays[""][name] for name in arrays[""].dtype.names}
-        yield read_table(table_of_arrays(where, fields), options)
+        yield read_tables(tables_of_arrays(where, fields), options)
     elif any(a.ndim > 2 for a in arrays.values()) or (
         _among(arrays, OBSERVED) and arrays.keys() >= set(options.outputs or ())
     ):
@@ -55,7 +55,7 @@ def read_numpy(path: Path, options: Options) -> Iterator[Recording]:
     else:
         if options.kind == "sensors" and options.inputs is None:  # so none of them is an input
             options = options.model_copy(update={"inputs": ()})
-        yield read_table(table_of_arrays(where, arrays), options)
+        yield read_tables(tables_of_arrays(where, arrays), options)
 
 
 def _among(arrays: Mapping[str, np.ndarray], usual: tuple[str, ...]) -> list[str]:

@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Iterable
 from difflib import get_close_matches
+from functools import lru_cache
 from pathlib import Path
 from typing import Annotated, Any, Literal
 from unicodedata import normalize
@@ -20,7 +21,7 @@ KIND_SYNONYMS = dict.fromkeys(("image", "frames", "video", "pixels"), "images")
 KIND_SYNONYMS |= dict.fromkeys(("sensor", "vector", "vectors", "table"), "sensors")
 
 
-def _listed(value: Any) -> Any:
+def _listed(value: object) -> object:
     if isinstance(value, str):
         return [part.strip() for part in next(csv.reader([value]), []) if part.strip()]
     return value
@@ -32,9 +33,9 @@ Names = Annotated[tuple[str, ...] | None, BeforeValidator(_listed)]
 class NeedsOptionsError(DataError):
     """A file cannot be read until `flags` are added to the command."""
 
-    def __init__(self, message: str, flags: str = "") -> None:
+    def __init__(self, message: str, flags: str = "", details: str = "") -> None:
         super().__init__(message)
-        self.flags = flags
+        self.flags, self.details = flags, details  # the details follow the command
 
 
 class NoColumnError(DataError):
@@ -55,6 +56,7 @@ class Options(Record):
     time_format: str | None = None  # a unit, or a strptime pattern
     dt: float | str | None = None  # seconds, or the column that holds them
     episode: str | None = None
+    tolerance: float | None = Field(default=None, ge=0)  # seconds between readings of one time
     rows: slice = Field(default_factory=lambda: slice(None))
     kind: Literal["images", "sensors", "dreamer2", "dreamer3"] | None = None
     sheet: str | None = None
@@ -100,12 +102,12 @@ class Options(Record):
 
     @field_validator("kind", mode="before")
     @classmethod
-    def _parse_kind(cls, value: Any) -> Any:
+    def _parse_kind(cls, value: object) -> object:
         return KIND_SYNONYMS.get(value.lower(), value.lower()) if isinstance(value, str) else value
 
     @field_validator("resize", mode="before")
     @classmethod
-    def _parse_resize(cls, value: Any) -> Any:
+    def _parse_resize(cls, value: object) -> object:
         if not isinstance(value, str) or value == "none":
             return value
         sides = value.lower().replace(",", "x").split("x")
@@ -115,7 +117,7 @@ class Options(Record):
 
     @field_validator("log", mode="before")
     @classmethod
-    def _parse_log(cls, value: Any) -> Any:
+    def _parse_log(cls, value: object) -> object:
         return [value] if isinstance(value, str | Path) else value
 
     @field_validator("encoding")
@@ -131,7 +133,12 @@ class Options(Record):
     def names(self) -> list[str]:
         """Every column that the user named."""
         single = [name for name in (self.time, self.dt, self.episode) if isinstance(name, str)]
-        return [*(self.inputs or ()), *(self.outputs or ()), *(self.labels or ()), *single]
+        return [*self.signals, *single]
+
+    @property
+    def signals(self) -> list[str]:
+        """The names that were given a role."""
+        return [*(self.inputs or ()), *(self.outputs or ()), *(self.labels or ())]
 
     def given(self) -> dict[str, JsonValue]:
         """The options that were set, as JSON that names no folder."""
@@ -156,6 +163,7 @@ class Options(Record):
         return self.dt
 
 
+@lru_cache(maxsize=1 << 15)
 def fold(name: str) -> str:
     """A name without the differences that typing it makes: case, spacing and accent coding."""
     return " ".join(normalize("NFKC", name).casefold().split())

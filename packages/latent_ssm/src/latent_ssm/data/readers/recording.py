@@ -46,13 +46,7 @@ class Recording:
         gaps = []
         for rows in np.split(stamped, np.searchsorted(stamped, self.starts)):
             time = self.time if len(rows) == len(self.time) else self.time[rows]
-            for step in np.flatnonzero(time[1:] <= time[:-1])[:1]:
-                fault = "repeats" if time[step + 1] == time[step] else "runs backwards"
-                raise DataError(
-                    f"{self.where}, {self.place(rows[step + 1])}: time {fault}, from "
-                    f"{time[step]:.9g} s to {time[step + 1]:.9g} s. Correct it, import each run "
-                    "with --rows or --episode, or give --dt in place of the time stamps."
-                )
+            check_rising(self.where, time, rows, self.place)
             gaps.append(rows[find_gaps(time)])
         after = np.concatenate(gaps)
         if len(after):
@@ -81,6 +75,19 @@ class Recording:
         if dropped:
             self.note(f"left out {dropped} of {len(seen)} rows, which are part of no whole step.")
         return spans
+
+
+def check_rising(
+    where: str, time: np.ndarray, rows: np.ndarray, place: Callable[[int], str]
+) -> None:
+    """Refuse stamps [N] that stall or fall. `rows` [N] says where each one is."""
+    for step in np.flatnonzero(time[1:] <= time[:-1])[:1]:
+        fault = "repeats" if time[step + 1] == time[step] else "runs backwards"
+        raise DataError(
+            f"{where}, {place(rows[step + 1])}: time {fault}, from "
+            f"{time[step]:.9g} s to {time[step + 1]:.9g} s. Correct it, import each run "
+            "with --rows or --episode, or give --dt in place of the time stamps."
+        )
 
 
 def _whole(values: np.ndarray) -> np.ndarray:

@@ -11,7 +11,7 @@ from gymnasium.spaces import Discrete
 from latent_ssm.data.readers.episodic import Roles, Rows, overlaps
 from latent_ssm.data.readers.options import Options, listing
 from latent_ssm.data.readers.recording import Recording
-from latent_ssm.data.readers.table_files import flatten
+from latent_ssm.data.readers.variables import flatten
 from latent_ssm.data.readers.video import natural_key
 from latent_ssm.errors import DataError, import_extra
 

@@ -1,187 +1,91 @@
-"""Give a table's columns their roles: time, inputs, outputs and labels."""
+"""Turn the chosen signals of one or more tables into a recording."""
 
-import re
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
+from itertools import pairwise
 
 import numpy as np
 
 from latent_ssm.data.description import Reading
-from latent_ssm.data.readers.cells import SECONDS, Table, usual_step
+from latent_ssm.data.readers.catalog import Catalog
+from latent_ssm.data.readers.cells import Table
+from latent_ssm.data.readers.clocks import Stamps, read_stamps, usual_step
 from latent_ssm.data.readers.counters import is_counter
-from latent_ssm.data.readers.options import (
-    NeedsOptionsError,
-    Options,
-    find_name,
-    fold,
-    listing,
-    same_name,
-)
+from latent_ssm.data.readers.frames import Frames
+from latent_ssm.data.readers.join import Joined, Signal, as_rows, join
+from latent_ssm.data.readers.options import Options, fold, listing
 from latent_ssm.data.readers.recording import Recording
+from latent_ssm.data.readers.roles import Roles, choose_roles, stamp_step
 from latent_ssm.errors import DataError
 
 SENSORS = "sensors"
 FOOTERS = {"total", "totals", "sum", "mean", "average", "min", "max"}
-UNIT = f"({'|'.join(SECONDS)})"
-TIME_NAME = re.compile(
-    rf"t( {UNIT})?|(times?|time ?stamps?|date ?time|elapsed( time)?|seconds)( ?{UNIT})?"
-)
 
 
-def time_column(table: Table, options: Options) -> str | None:
-    """The column of time stamps: the one given, or else the only one with a name like `time`."""
-    if options.time is not None:
-        return find_name(options.time, table.names, table.where)
-    if recalled := _recalled(table, options, "time"):
-        return recalled
-    words = {name: " ".join(re.findall(r"[^\W_]+", fold(name))) for name in table.names}
-    taken = {fold(name) for name in options.names}
-    found = [n for n in table.names if TIME_NAME.fullmatch(words[n]) and fold(n) not in taken]
-    found = [name for name in found if name != "T"]  # as often a torque or a temperature
-    return found[0] if len(found) == 1 else None
-
-
-def _recalled(table: Table, options: Options, option: str) -> str | None:
-    """The column that `option` named in the run's own data, if this table has it too."""
-    name = options.recalled(option)
-    names = [*table.names, *table.constants]
-    return next((n for n in names if name and same_name(n, name)), None)
-
-
-def _stamp_step(table: Table, clock: str) -> float:
-    """The usual step of stamps that may be faulty, in their own unit; 0 if they are no numbers."""
-    try:
-        return usual_step(table.numbers(clock))
-    except DataError:
-        return 0.0
-
-
-def _as_earlier(table: Table, options: Options) -> Options:
-    """`options`, with the run's own --episode and --dt where they suit this table."""
-    dt, clock, replaced = options.dt, time_column(table, options), options.earlier.replaced_step
-    if dt is None and options.time is None and options.time_format is None:
-        same_stamps = (
-            clock and replaced is not None and np.isclose(_stamp_step(table, clock), replaced, 0.05)
-        )
-        if same_stamps or not clock:
-            dt = _recalled(table, options, "dt")
-        if same_stamps and dt is None and options.earlier.steps:
-            dt = options.earlier.steps[0]
-    episode = options.episode or _recalled(table, options, "episode")
-    return options.model_copy(update={"dt": dt, "episode": episode})
-
-
-def _choose(table: Table, typed: tuple[str, ...] | None) -> list[str]:
-    """The columns meant. The name of a matrix stands for all of its columns."""
-    chosen = []
-    for name in typed or ():
-        parts = [n for n in table.names if re.fullmatch(rf"{re.escape(fold(name))}_\d+", fold(n))]
-        exact = fold(name) in map(fold, table.names)
-        chosen += parts if parts and not exact else [find_name(name, table.names, table.where)]
-    return chosen
-
-
-def _step(table: Table, dt: float | str) -> tuple[float, str | None]:
-    """The seconds between rows, and the column that held them."""
-    if isinstance(dt, float):
-        return dt, None
-    name = find_name(dt, [*table.names, *table.constants], table.where)
-    values = np.array([table.constants[name]]) if name in table.constants else table.numbers(name)
-    values = values[~np.isnan(values)]
-    if values.min() != values.max() or not 0 < values[0] < np.inf:
-        raise DataError(
-            f"{table.where}: --dt names {name!r}, which runs from {values.min():g} to "
-            f"{values.max():g}; expected one positive number. For time stamps, use --time."
-        )
-    return float(values[0]), name
-
-
-def read_table(table: Table, options: Options, *, is_log: bool = False) -> Recording:
-    """A table as a recording. The log of a video needs no outputs."""
-    where = table.where
-    if options.time is not None and options.dt is not None:
-        raise DataError("Give either --time or --dt, not both.")
-    options = _as_earlier(table, options)
-    clock = time_column(table, options)
-    step, step_column = (0.0, None) if options.dt is None else _step(table, options.dt)
-    episode = options.episode and find_name(options.episode, table.names, where)
-    inputs, outputs, labels = (
-        _choose(table, typed) for typed in (options.inputs, options.outputs, options.labels)
-    )
-    if len({*inputs, *outputs}) < len(inputs + outputs) or set(labels) & {*inputs, *outputs}:
-        raise DataError(
-            f"{where}: a column is named twice among --inputs, --outputs and --labels. "
-            "Give each one role."
-        )
-    taken = {clock, step_column, episode, *inputs, *outputs, *labels}
-    spare = [name for name in table.names if name not in taken]
-    needed = [] if clock or step else ["--dt SECONDS"]
-    if options.outputs is None and not is_log:
-        outputs = [name for name in spare if table.holds_numbers(name)]
-        spare = [name for name in spare if name not in outputs]
-        if options.inputs is None and len(outputs) > 1:
-            needed.insert(0, "--inputs COLUMNS --outputs COLUMNS")
-    if not (inputs + outputs + labels if is_log else outputs):
-        needed.insert(0, "--inputs COLUMNS" if is_log else "--outputs COLUMNS")
-    if needed:
-        roles = " Say which are inputs and which are outputs." * ("COLUMNS" in needed[0])
-        timing = " Give the seconds between rows, or name their time stamps with --time."
-        raise NeedsOptionsError(
-            f"{where} has the columns {listing(table.names)}.{roles}"
-            f"{timing * ('SECONDS' in needed[-1])}",
-            " ".join(needed),
-        )
-
-    first, table = _data_rows(table, options.rows, None if step else clock)
-    index = table.cells.index
-    if clock and not step:
-        time = table.seconds(clock, options)
-    else:
-        time = (first + np.arange(len(index))) * step
-    values = {name: table.numbers(name) for name in (*inputs, *outputs, *labels)}
-
-    def matrix(names: list[str]) -> np.ndarray:
-        return np.array([values[name] for name in names]).reshape(len(names), len(time)).T
-
-    counters = []
+def read_tables(tables: Sequence[Table], options: Options, *, is_log: bool = False) -> Recording:
+    """Tables on one clock as a recording. The log of a video needs no outputs."""
+    catalog = Catalog(tables)
+    roles = choose_roles(catalog, options, is_log=is_log)
+    used = list(dict.fromkeys(map(catalog.table, roles.chosen)))
+    rows = options.rows if len(used) == 1 else slice(None)  # or else they count the joined rows
+    samples = {table: _samples(table, roles, rows, options) for table in used}
+    if roles.step and len({len(table.cells) for table, _ in samples.values()}) > 1:
+        counts = {catalog.table(name): name for name in roles.chosen}
+        found = listing(f"{name} has {len(table.cells)}" for table, name in counts.items())
+        raise DataError(f"{catalog.where}: one --dt needs equal numbers of rows, but {found}.")
+    zero = samples[used[0]][1].origin
+    times = {t: stamps.seconds + (stamps.origin - zero) / 1e9 for t, (_, stamps) in samples.items()}
+    signals = {}
+    for name in roles.chosen:
+        source, column = catalog.columns[name]
+        table = samples[source][0]
+        index = table.cells.index.to_numpy()
+        values = 1.0 * index if column in table.cameras else table.numbers(column)
+        signals[name] = Signal(name, table, index, times[source], values)
+    inputs, notes = [signals[name] for name in roles.inputs], list[str]()
     if options.outputs is None:
-        counters = [n for n in outputs if is_counter(n, values[n], time, matrix(inputs))]
-        counters = counters if counters != outputs else []
-        outputs = [name for name in outputs if name not in counters]
-    recording = Recording(
-        where,
-        time,
-        {SENSORS: matrix(outputs)} if outputs else {},
-        matrix(inputs),
-        lambda row: table.place(index[row]),
-        labels={name: values[name] for name in labels},
-        columns={SENSORS: outputs},
-        input_columns=inputs,
-        reading=Reading(
-            time_unit=table.time_unit,
-            steps=(usual,) if (usual := step or usual_step(time)) > 0 else (),
-            replaced_step=_stamp_step(table, clock) if clock and step else None,
-        ),
+        candidates = [signals[name] for name in roles.outputs if not catalog.is_camera(name)]
+        counters = [signal.name for signal in candidates if _only_counts(signal, inputs)]
+        if counters and counters != roles.outputs:
+            roles.outputs = [name for name in roles.outputs if name not in counters]
+            notes.append(
+                f"Left out, as they only count rows or time: {listing(counters)}. "
+                "To keep one, name it in --outputs."
+            )
+    sensors = [signals[name] for name in (*roles.outputs, *roles.labels)]
+    # A video's log is put on the frames' times later, which needs to see where its holes are.
+    dense = (
+        is_log and len(used) == 1 and all(np.isnan(s.values).mean() < 0.5 for s in signals.values())
     )
-    if episode:
-        runs = table.cells[episode].ffill().factorize()[0]
-        recording.starts = (np.flatnonzero(np.diff(runs)) + 1).tolist()
-    for text in table.notes:
-        recording.note(text)
-    if clock and options.time is None:
-        recording.notes.append(f"--dt replaces {clock!r}." if step else f"Time is {clock!r}.")
-    if counters:
-        recording.notes.append(
-            f"Left out, as they only count rows or time: {listing(counters)}. "
-            "To keep one, name it in --outputs."
-        )
-    if spare:
-        recording.notes.append(f"Columns not used: {listing(spare)}.")
+    runs = _join_runs(
+        sensors, inputs, as_rows if dense else partial(join, tolerance=options.tolerance)
+    )
+    kept = options.rows if len(used) > 1 else slice(None)
+    recording = _recording(catalog, roles, runs, kept, options)
+
+    clocks = [roles.clocks[table] for table in used]
+    steps = [roles.step or usual_step(time) for time in times.values()]
+    recording.reading = Reading(
+        time_unit=next((stamps.unit for _, stamps in samples.values() if stamps.unit), None),
+        steps=tuple(step for step in steps if step > 0),
+        cameras=tuple(filter(catalog.is_camera, roles.outputs)),
+        replaced_step=stamp_step(used[0], clocks[0]) if clocks[0] and roles.step else None,
+    )
+    for table in tables:
+        said = samples[table][0].notes if table in samples else table.notes
+        recording.notes += [f"{table.where}: {text}" for text in said]
+    recording.notes += [f"{catalog.where}: {text}" for run in runs for text in run.notes]
+    if options.time is None and (found := listing(map(repr, dict.fromkeys(filter(None, clocks))))):
+        recording.notes.append(f"--dt replaces {found}." if roles.step else f"Time is {found}.")
+    recording.notes += notes + [f"Columns not used: {listing(roles.unused)}."] * bool(roles.unused)
     return recording
 
 
-def _data_rows(table: Table, rows: slice, clock: str | None) -> tuple[int, Table]:
-    """The first row's number and the rows asked for, less empty and repeated stamped rows."""
+def _samples(table: Table, roles: Roles, rows: slice, options: Options) -> tuple[Table, Stamps]:
+    """The rows asked for, less footers and empty or repeated rows, and their stamps."""
     cells, notes = table.cells, list(table.notes)
+    clock = None if roles.step else roles.clocks[table]
     while len(cells) and fold(str(cells.iloc[-1, 0])).rstrip(":") in FOOTERS:
         notes.append(f"{table.place(cells.index[-1])} sums up the table, and is not a sample.")
         cells = cells[:-1]
@@ -193,8 +97,91 @@ def _data_rows(table: Table, rows: slice, clock: str | None) -> tuple[int, Table
         raise DataError(f"{table.where} has {len(cells)} data rows, and --rows selects none.")
     first, cells = rows.indices(len(cells))[0], cells.iloc[rows]
     if clock and (cells[clock] == cells[clock].shift()).any():
-        repeated = ((cells == cells.shift()) | cells.isna()).all(axis=1)
+        if table.clock:  # a solver's event or a burst of messages, of which the last stands
+            repeated = cells[clock] == cells[clock].shift(-1)
+            cells = cells.groupby((~repeated).shift(fill_value=True).cumsum()).ffill()
+            text = "share their time stamp with the next"
+        else:
+            repeated = ((cells == cells.shift()) | cells.isna()).all(axis=1)
+            text = "repeat the row before"
         if repeated.any():
-            notes.append(f"dropped {repeated.sum()} rows that repeat the row before.")
+            notes.append(f"dropped {repeated.sum()} rows that {text}.")
             cells = cells[~repeated]
-    return first, replace(table, cells=cells, notes=notes)
+    starts = np.searchsorted(cells.index, table.starts)
+    if episode := roles.episodes[table]:
+        runs = cells[episode].ffill().factorize()[0]
+        starts = np.union1d(starts, np.flatnonzero(np.diff(runs)) + 1)
+    starts = np.unique(starts[(starts > 0) & (starts < len(cells))])
+    table = replace(table, cells=cells, notes=notes, starts=starts.tolist())
+    if clock:
+        return table, read_stamps(table, clock, options)
+    return table, Stamps((first + np.arange(len(cells))) * (roles.step or 0))
+
+
+def _only_counts(signal: Signal, inputs: list[Signal]) -> bool:
+    drives = np.zeros((len(signal.time), len(inputs)))
+    for column, drive in enumerate(inputs):
+        same = drive.table is signal.table
+        drives[:, column] = (
+            drive.values if same else np.interp(signal.time, drive.time, drive.values)
+        )
+    read = np.flatnonzero(np.isfinite(signal.values))
+    return is_counter(signal.name, signal.values[read], signal.time[read], drives[read])
+
+
+def _join_runs(
+    sensors: list[Signal],
+    inputs: list[Signal],
+    combine: Callable[[list[Signal], list[Signal]], Joined],
+) -> list[Joined]:
+    """Each run by itself, since its clock may start again and no input is held into it."""
+    tables = list(dict.fromkeys(signal.table for signal in (*sensors, *inputs)))
+    if len({len(table.starts) for table in tables}) > 1:
+        found = listing(f"{table.where} has {len(table.starts) + 1}" for table in tables)
+        raise DataError(f"Signals that are joined need the same runs, but {found}. See --episode.")
+    runs = {t: [slice(*ends) for ends in pairwise([0, *t.starts, len(t.cells)])] for t in tables}
+    return [
+        combine(
+            [signal.part(runs[signal.table][run]) for signal in sensors],
+            [signal.part(runs[signal.table][run]) for signal in inputs],
+        )
+        for run in range(len(tables[0].starts) + 1)
+    ]
+
+
+def _recording(
+    catalog: Catalog, roles: Roles, runs: list[Joined], kept: slice, options: Options
+) -> Recording:
+    def rows(parts: list[np.ndarray]) -> np.ndarray:
+        return (parts[0] if len(parts) == 1 else np.concatenate(parts))[kept]
+
+    time, values = rows([run.lead.time for run in runs]), rows([run.sensors for run in runs])
+    numbers = rows([np.full(len(run.lead.time), number) for number, run in enumerate(runs)])
+    places = rows([run.lead.rows for run in runs])
+    if not len(time):
+        raise DataError(
+            f"{catalog.where} has no time at which all of {listing(roles.chosen)} have a value. "
+            "Check --rows and the columns."
+        )
+    streams: dict[str, np.ndarray | Frames] = {}
+    vector = []
+    for index, name in enumerate(roles.outputs):
+        table, column = catalog.columns[name]
+        if column in table.cameras:
+            frames = table.cameras[column](values[:, index].astype(np.int64))
+            streams[name] = Frames(frames, options, f"{table.where}, {name}")
+        else:
+            vector.append(index)
+    if vector:
+        streams[SENSORS] = values if len(vector) == values.shape[1] else values[:, vector]
+    return Recording(
+        catalog.where,
+        time,
+        streams,
+        rows([run.actions for run in runs]),
+        lambda row: runs[numbers[row]].lead.table.place(places[row]),
+        labels=dict(zip(roles.labels, values.T[len(roles.outputs) :], strict=True)),
+        columns={SENSORS: [roles.outputs[index] for index in vector]},
+        input_columns=roles.inputs,
+        starts=(np.flatnonzero(np.diff(numbers)) + 1).tolist(),
+    )

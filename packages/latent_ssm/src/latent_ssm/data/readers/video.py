@@ -11,7 +11,8 @@ import numpy as np
 from natsort import natsort_keygen, ns
 from PIL import Image, ImageOps
 
-from latent_ssm.data.readers.decoding import Video, naming
+from latent_ssm.data.readers.decoding import Video
+from latent_ssm.data.readers.faults import reading
 from latent_ssm.data.readers.frames import Frames, find_cuts
 from latent_ssm.data.readers.options import Options
 from latent_ssm.data.readers.recording import Recording
@@ -96,7 +97,7 @@ def read_images(folder: Path, options: Options) -> Recording:
 
     def pictures() -> Iterator[np.ndarray]:
         for file in files:
-            with naming(file):
+            with reading(file):
                 yield open_image(file)
 
     frames = Frames(pictures(), options, str(folder))
