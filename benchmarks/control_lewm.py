@@ -8,7 +8,7 @@ from torch import Tensor
 
 from benchmarks.peers.lewm import LeWM
 from latent_ssm import Trajectories
-from latent_ssm.model.layers import Standardise
+from latent_ssm.model.calibration import Standardise
 
 WINDOWS, WINDOW = 512, 10
 
@@ -20,20 +20,20 @@ class Plannable:
 
     def __init__(self, lewm: LeWM, data: Trajectories) -> None:
         self.lewm, self.description, self.dt = lewm, data.description, data.dt
-        knots = lewm.history
+        lags = lewm.history
         self.architecture = SimpleNamespace(
             coordinates=lewm.size,
             state_size=lewm.size,  # as much of the state as the checks on the data read
             hidden_states=0,
-            knots=knots,
-            history=knots,
+            lags=lags,
+            history=lags,
             stride=1,
             substeps=1,
             dt=self.dt,
-            knot_dt=self.dt,
+            stride_dt=self.dt,
         )
         self.encoder = torch.nn.Identity()
-        self.encoder.span, self.encoder.forward = 1, lambda prepared: prepared[0]
+        self.span, self.encoder.forward = 1, lambda prepared: prepared[0]
         starts = data.window_starts(WINDOW)
         rows = starts[:: 1 + len(starts) // WINDOWS, None] + torch.arange(WINDOW).numpy()
         codes = lewm.embed(torch.as_tensor(data.streams[lewm.stream.name][:][rows]))

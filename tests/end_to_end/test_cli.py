@@ -144,7 +144,7 @@ def test_a_mistake_gets_a_short_message_and_damages_nothing(line, message):
         ("generate-data --steps 5 -o {}", "a.h5", "pendulum_env.dataset._run"),
         ("import rig.csv --inputs volts -o {}", "a.h5", "latent_ssm.data.readers.assemble"),
         ("inspect rig.h5 -o {}", "a.png", "latent_ssm.data.preview.summarise"),
-        ("inspect runs/rig -o {}", "a.png", "latent_ssm.model.api.load"),
+        ("inspect runs/rig -o {}", "a.png", "latent_ssm.model.building.load"),
         ("evaluate runs/rig -o {}", "a.html", "latent_ssm.evaluation.run.evaluate"),
         ("predict runs/rig rig.h5 -o {}", "a.csv", FORECAST),
         ("predict runs/rig rig.h5 -o {}", "a.h5", FORECAST),

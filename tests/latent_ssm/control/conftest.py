@@ -7,9 +7,8 @@ from scipy import signal
 
 from latent_ssm.config import Config
 from latent_ssm.data.description import Actions, Description, Stream
-from latent_ssm.model.api import LatentSSM
-from latent_ssm.model.spec import Architecture, StreamEncoding
-from latent_ssm.model.storage import RunRecord
+from latent_ssm.model import building
+from latent_ssm.model.spec import EncoderPart, Part, Spec, Timing
 
 DT = 0.1
 
@@ -23,27 +22,19 @@ def build(a, b, *, discrete=False, hidden=0, stride=1, process=0.0, noise=0.0, f
     (size, inputs), seen = b.shape, (len(a) - hidden) // 2
     actions = Actions(kind="discrete" if discrete else "continuous", size=inputs)
     description = Description(streams=(Stream(kind="vector", shape=(seen,)),), actions=actions)
-    architecture = Architecture(
-        encoder="coordinates",
-        field="structured",
-        streams=(StreamEncoding(kind="sensors", coordinates=seen),),
-        coordinates=seen,
-        hidden_states=hidden,
-        knots=3,
-        stride=stride,
-        dt=DT / stride,
-        knot_dt=DT,
-        uneven=False,
-        width=4,
-        plain=True,
+    layout = {"hidden": hidden, "rates": [1.0] * seen, "width": 4, "gated": False}
+    spec = Spec(
+        config=Config(),
+        description=description,
+        timing=Timing(dt=DT / stride, stride_dt=DT, stride=stride, lags=3, uneven=False),
+        encoders=(EncoderPart(kind="sensors", streams=(0,), coordinates=seen),),
+        layout=Part(kind="kinematic", settings=layout),
+        field=Part(kind="mlp", settings={"width": 4}),
+        decoders=(Part(kind="sensors", settings={"learned": False}),),
         solver="rk4",
         substeps=2,
-        decoder=False,
     )
-    record = RunRecord(
-        config=Config(), description=description, architecture=architecture, trained_parts={}
-    )
-    model = LatentSSM(record, {}).requires_grad_(False).eval()
+    model = building.build(spec).for_use()
     model.field.linear.copy_(torch.tensor(a))
     model.field.forcing[:, 1 : 1 + inputs] = torch.tensor(b)
     model.action_low.fill_(0 if discrete else -1)
@@ -66,7 +57,7 @@ def build(a, b, *, discrete=False, hidden=0, stride=1, process=0.0, noise=0.0, f
     clean = simulate(0)  # the observer is the least-squares fit on exact data
     speeds = np.diff(clean[:, :3, :seen], axis=1)[:, ::-1].reshape(count, -1) / DT
     features = np.hstack([clean[:, 2, :seen], speeds, pushes[:, 1], pushes[:, 0]])
-    model.observer.linear.copy_(torch.tensor(np.linalg.lstsq(features, clean[:, 2])[0].T))
+    model.layout.linear.copy_(torch.tensor(np.linalg.lstsq(features, clean[:, 2])[0].T))
     states = simulate(process)
     kept = states[:, :8].reshape(-1, size)
     samples = {
@@ -99,7 +90,7 @@ class Machine:
     def run(self, controller, start, steps):
         """The positions after each step, and the actions."""
         state, positions, actions = np.array(start, float), [], []
-        seen, (step, push) = self.model.architecture.coordinates, self.sampled(controller.dt)
+        seen, (step, push) = self.model.spec.coordinates, self.sampled(controller.dt)
         for _ in range(steps):
             actions.append(action := controller.act(state[:seen]))
             applied = np.eye(push.shape[1])[action] if isinstance(action, int) else action

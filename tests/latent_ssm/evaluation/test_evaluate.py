@@ -18,7 +18,7 @@ def curve(result, kind):
 
 def with_files(model, *files):
     model = copy.deepcopy(model)
-    model.record = model.record.model_copy(update={"data_files": tuple(map(str, files))})
+    model.spec = model.spec.model_copy(update={"data_files": tuple(map(str, files))})
     return model
 
 
@@ -72,7 +72,7 @@ def test_the_baseline_is_fitted_on_the_runs_own_files(sensor_model, log, spring,
         (lambda model: model.field.linear.fill_(torch.nan), "diverge"),
         (lambda model: [p.zero_() for p in model.field.parameters()], "holding still"),
         (lambda model: model.metrics.clear(), "untrained"),
-        (lambda model: [p.zero_() for p in model.encoder.parameters()], "collapsed"),
+        (lambda model: [p.zero_() for p in model.encoders.parameters()], "collapsed"),
     ],
 )
 def test_a_broken_model_fails(camera_model, footage, damage, word, tmp_path):
@@ -114,10 +114,16 @@ def test_frames_on_disk_score_as_in_memory(camera_model, footage, tmp_path):
     assert one == other
 
 
-def test_a_state_with_too_few_coordinates_is_named(camera_model, footage):
-    model = copy.deepcopy(camera_model)
-    model.metrics["coordinates_found"] = model.architecture.coordinates + 1
-    assert evaluate(model, footage(0)).state.judgement == "too small"
+def test_a_state_with_too_few_coordinates_is_named(machines, quick):
+    def table(x, u):
+        return np.hstack([x[:, 2:], -x[:, :2] * [1, 6] - 0.5 * x[:, 2:] + u * [0.8, 3]])
+
+    states, actions = machines.simulate(table, 4, inputs=2, episodes=30)
+    data = Trajectories.from_arrays(machines.draw(states[..., 0], states[..., 1]), actions, dt=0.1)
+    model = latent_ssm.train(data, quick(20, coordinates=1, decoder=False), progress=False)
+    state = evaluate(model, data).state
+    assert state.judgement == "too small"
+    assert state.findings[0].startswith("The data showed 2 coordinates, and the model has 1.")
 
 
 def test_an_ignored_input_is_named(sensor_model, log):
@@ -145,7 +151,7 @@ def test_mixed_streams_and_discrete_actions(spring, film, quick, settings, tmp_p
     assert latent_ssm.write_report(model, result, tmp_path / "report.html").stat().st_size > 10_000
 
 
-def test_a_fast_log_without_inputs_is_scored_at_the_models_knots(spring, quick):
+def test_a_fast_log_without_inputs_is_scored_at_the_models_stride(spring, quick):
     arrays = spring(0, episodes=2, steps=3000, dt=0.01, hold=30)
     data = Trajectories.from_arrays(arrays["observations"], dt=0.01)
     model = latent_ssm.train(data, quick(6, stride=8), progress=False)

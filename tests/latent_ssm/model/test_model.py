@@ -10,8 +10,6 @@ import torch
 import latent_ssm
 from latent_ssm.errors import LatentSSMError, RunError
 
-STORED = Path(__file__).parents[1] / "fixtures"
-
 
 @pytest.fixture(scope="module")
 def fresh(machines):
@@ -129,7 +127,7 @@ def run(film_model, tmp_path):
 def test_a_saved_or_copied_model_answers_the_same(film_model, run, start):
     loaded = latent_ssm.load(run)
     assert not loaded.training
-    assert (loaded.record, loaded.metrics) == (film_model.record, film_model.metrics)
+    assert (loaded.spec, loaded.metrics) == (film_model.spec, film_model.metrics)
     assert {path.suffix for path in run.iterdir()} == {".json", ".safetensors"}
     states = film_model.rollout(*start)
     for other in (loaded, copy.deepcopy(loaded), pickle.loads(pickle.dumps(loaded))):
@@ -152,7 +150,7 @@ def test_a_truncated_file_is_named(run, name):
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"format_version": 2}, "format version 2"), ({"format": "other"}, "not written by")],
+    [({"format_version": 3}, "format version 3"), ({"format": "other"}, "not written by")],
 )
 def test_a_newer_or_foreign_run_is_refused(run, change, message):
     (run / "config.json").write_text(
@@ -187,18 +185,3 @@ def test_saving_does_not_replace_another_programs_files(film_model, tmp_path):
 def test_a_missing_run_is_named(tmp_path):
     with pytest.raises(RunError, match=r"No run at .*nowhere"):
         latent_ssm.load(tmp_path / "nowhere")
-
-
-def test_a_dataset_and_a_run_of_format_1_still_give_the_same_forecast():
-    episode, model = (
-        latent_ssm.Trajectories.load(STORED / "v1.h5")[0],
-        latent_ssm.load(STORED / "v1"),
-    )
-    n, expected = model.history, json.loads((STORED / "v1.json").read_text())
-    past = {name: values[None, :n] for name, values in episode.observations.items()}
-    state = model.encode(past, episode.actions[None, : n - 1])
-    states = model.rollout(state, episode.actions[None, n - 1 : n + 2])[0]
-    np.testing.assert_allclose(states, expected["states"], atol=1e-3)
-    np.testing.assert_allclose(model.read_labels(states)["x"], expected["x"], atol=1e-3)
-    for name, decoded in model.decode(states[-1]).items():
-        np.testing.assert_allclose(decoded, expected[name], atol=1 if name == "camera" else 1e-3)

@@ -4,8 +4,8 @@ import torch
 from PIL import Image
 
 from latent_ssm.data.description import Stream
+from latent_ssm.model.calibration import Columns
 from latent_ssm.model.images import Frames
-from latent_ssm.model.layers import Columns
 from latent_ssm.model.readout import Readout
 from latent_ssm.model.soap import BETAS, Soap
 

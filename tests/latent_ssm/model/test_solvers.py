@@ -5,7 +5,7 @@ from scipy.integrate import solve_ivp
 from torchdiffeq import odeint
 
 from latent_ssm.model.solvers import integrate
-from latent_ssm.model.thinning import merge_steps
+from latent_ssm.model.strides import merge_steps
 
 MATRIX = torch.tensor([[-0.1, 2.0], [-3.0, -0.2]], dtype=torch.float64)
 START = torch.tensor([[1.0, -0.5], [0.3, 2.0]], dtype=torch.float64)  # two columns

@@ -49,7 +49,7 @@ def test_labels_never_reach_the_model(film):
 def test_held_out_data_reaches_neither_weights_nor_normalisation(film, monkeypatch):
     monkeypatch.setattr("latent_ssm.training.objective.Objective.score", lambda *_: 0.5)
     model = fit(film)
-    held = splits.separate(film, model.record.trained_parts)[1].rows
+    held = splits.separate(film, model.spec.trained_parts)[1].rows
     frames, actions = film.streams["observation"].copy(), film.actions.copy()
     frames[held], actions[held] = 255 - frames[held], 9 * actions[held]
     assert len(held) == 61
@@ -95,7 +95,7 @@ def test_the_best_model_is_kept_if_validation_can_tell(
     monkeypatch.setattr("latent_ssm.training.objective.Objective.score", score)
     stage = PRESETS["default"]["stages"][1]
     model = fit(spring_log[:episodes], stages=[stage | {"horizon": 6}])
-    assert differing(model, seen[kept]) == ["bounds"]  # these are set after the last step
+    assert differing(model, seen[kept]) == ["code_range", "bounds"]  # set after the last step
     assert "field.linear" in differing(model, seen[other])
 
 

@@ -41,7 +41,7 @@ def test_a_fast_log_is_thinned(machines):
         machines.spring, 2, episodes=12, steps=6000, dt=1e-3, hold=300
     )
     model = fit(states[2:, :, :1], actions[2:], dt=1e-3)
-    assert model.architecture.stride > 20
+    assert model.timing.stride > 20
     assert machines.miss(model, states[:2, :, :1], actions[:2], steps=1000) < 0.1
 
 
@@ -114,7 +114,7 @@ def test_two_degrees_of_freedom_in_colour_with_two_inputs(machines):
     states, actions = machines.simulate(table, 4, inputs=2, episodes=70)
     frames = machines.draw(states[..., 0], states[..., 1])[..., None] * np.array([1, 0.5, 0]) / 255
     model = fit(frames[10:], actions[10:], steps=600)
-    assert model.architecture.coordinates in (2, 3)
+    assert model.spec.coordinates in (2, 3)
     assert machines.miss(model, frames[:10], actions[:10]) < 0.2
 
 
@@ -128,7 +128,7 @@ def test_backgrounds_that_differ_are_masked_even_when_unseen(machines):
         frames[10:], actions[10:], dt=0.1, labels={"x": states[10:, :, 0]}
     )
     model = latent_ssm.train(data, Config(steps=400, decoder=False), progress=False)
-    assert model.architecture.streams[0].masks_background
+    assert model.encoders[0].masks_background
     n = model.history
     future = model.rollout(
         model.encode(frames[:10, :n], actions[:10, : n - 1]), actions[:10, n - 1 : n + 3]

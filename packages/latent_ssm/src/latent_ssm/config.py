@@ -8,9 +8,10 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from latent_ssm.errors import ConfigError, summarise
-from latent_ssm.files import StrPath
+from latent_ssm.files import Json, StrPath
 
 Solver = Literal["rk4", "euler", "dopri5", "dopri8", "bosh3", "adaptive_heun", "discrete"]
+Optimiser = Literal["soap", "adam"]
 Part = Literal["encoder", "dynamics", "decoder"]
 LatentLoss = Literal[
     "variance",
@@ -31,6 +32,13 @@ class Settings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
 
+class Stops(Settings):
+    """Where a sensor saturates. With neither end, it does not."""
+
+    low: float | None = None
+    high: float | None = None
+
+
 class Stage(Settings):
     """A stretch of training with its own optimiser, warm-up and decay."""
 
@@ -42,6 +50,7 @@ class Stage(Settings):
     learning_rate: float = Field(gt=0)
     substeps: int | None = Field(default=None, ge=1, le=64)  # fewer than the model's, to go faster
     epochs: float | None = Field(default=None, gt=0)  # ends the stage early on a short recording
+    optimiser: Optimiser | None = None  # None takes the config's
     # None takes the config's latent losses.
     losses: dict[LatentLoss | Literal["imitation", "mse", "cosine"], Weight] | None = None
 
@@ -54,12 +63,12 @@ class Stage(Settings):
         return self
 
 
-def _stage(name: str, trains: str, share: float, horizon: int, **rest: Any) -> dict[str, Any]:
+def _stage(name: str, trains: str, share: float, horizon: int, **rest: object) -> Json:
     return {"name": name, "trains": trains.split(), "share": share, "horizon": horizon, **rest}
 
 
 # fmt: off
-PRESETS: dict[str, dict[str, Any]] = {
+PRESETS: dict[str, Json] = {
     "default": {
         "minutes": 2.0,
         "encoder": "coordinates",
@@ -99,6 +108,12 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 # fmt: on
 
+# The settings that `fit` reads. All the others shape the model, and only `identify` reads them.
+TRAINING_KEYS = (
+    *("minutes", "steps", "seed", "device", "validation_fraction", "checkpoint_seconds"),
+    *("tensorboard", "cuda_graphs", "optimiser", "losses", "lipschitz_constant", "stages"),
+)
+
 
 class Config(Settings):
     """How to train. What is left as None follows from the data; see docs/configuration.md."""
@@ -114,17 +129,22 @@ class Config(Settings):
     tensorboard: bool = False
     cuda_graphs: bool = True
 
-    encoder: Literal["coordinates", "paper"] = "coordinates"
-    field: Literal["structured", "paper"] = "structured"
+    encoder: str = "coordinates"  # from the data; or a registered name
+    field: str = "structured"  # likewise
     solver: Solver = "rk4"
     substeps: int | None = Field(default=None, ge=1, le=64)
-    coordinates: int | None = Field(default=None, ge=1, le=64)
+    coordinates: int | None = Field(default=None, ge=1, le=256)
     hidden_states: int | None = Field(default=None, ge=0, le=256)
     history: int | None = Field(default=None, ge=2, le=256)
     stride: int | None = Field(default=None, ge=1, le=10_000)
     width: int | None = Field(default=None, ge=4, le=2048)
+    angles: dict[str, Weight] = {}  # a sensor's period, or 0 if it does not wrap
+    stops: dict[str, Stops] = {}
+    precision: Literal["float32", "float64"] | None = None  # of sensors and inputs
+    mask_background: bool | None = None
+    pixel_noise: float | None = Field(default=None, ge=0, le=1)
 
-    optimiser: Literal["soap", "adam"] = "soap"
+    optimiser: Optimiser = "soap"
     losses: dict[LatentLoss, Weight] = {}
     lipschitz_constant: float = Field(default=10.0, gt=0)
     stages: tuple[Stage, ...] = Field(default=(), max_length=100)
@@ -163,7 +183,7 @@ class Config(Settings):
         return self
 
     @classmethod
-    def from_toml(cls, path: StrPath, **overrides: Any) -> Self:
+    def from_toml(cls, path: StrPath, **overrides: object) -> Self:
         """Settings from a TOML file, under those of `overrides` that are not None."""
         try:
             settings = tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))

@@ -34,6 +34,10 @@ class ControlError(LatentSSMError):
     """A controller or estimator cannot be built as asked."""
 
 
+class ExtrapolationWarning(UserWarning):
+    """A forecast or a plan goes beyond the inputs or the states that were recorded."""
+
+
 def import_extra(module: str, extra: str) -> ModuleType:
     """Import an optional dependency, or say how to install it."""
     try:
@@ -45,16 +49,49 @@ def import_extra(module: str, extra: str) -> ModuleType:
         ) from error
 
 
+# What was expected, for each kind of pydantic's complaints.
+_EXPECTED = {
+    "greater_than": "more than {gt:g}",
+    "greater_than_equal": "{ge:g} or more",
+    "less_than": "less than {lt:,.0f}",
+    "less_than_equal": "{le:g} or less",
+    "finite_number": "a finite number",
+    "literal_error": "{expected}",
+    "too_short": "at least {min_length} entries",
+    "too_long": "at most {max_length} entries",
+    "int": "a whole number",
+    "float": "a number",
+    "bool": "true or false",
+    "string": "text",
+    "dict": "a table of names and values",
+    "model": "a table of names and values",
+    "tuple": "a list",
+    "list": "a list",
+}
+
+
 def summarise(error: ValidationError) -> str:
-    """One clause for each of pydantic's complaints, naming the key and the value found."""
-    clauses = []
+    """One clause for each key at fault, with the value found and what was expected."""
+    clauses: dict[str, str] = {}
     for problem in error.errors():
-        key = ".".join(map(str, problem["loc"]))
+        kind, place = problem["type"], problem["loc"]
+        # A part with brackets names a type that pydantic tried, and not a key.
+        key = ".".join(str(part) for part in place if "[" not in str(part))
+        expected = _EXPECTED.get(kind) or _EXPECTED.get(kind.split("_")[0])
         message = problem["msg"].removeprefix("Value error, ")
-        if problem["type"] == "extra_forbidden":
-            clauses.append(f"unknown key {key!r}")
-        elif problem["type"] == "missing":
-            clauses.append(f"missing key {key!r}")
+        if expected is not None:
+            message = f"expected {expected.format(**problem.get('ctx', {}))}"
+        if kind == "extra_forbidden":
+            clause = f"unknown key {key!r}"
+        elif kind == "missing":
+            clause = f"missing key {key!r}"
+        elif "[key]" in place:
+            clause = f"unknown key {key!r}: {message}"
+        elif not key or (isinstance(problem["input"], dict) and kind == "value_error"):
+            clause = f"{key}: {message}".removeprefix(": ")
         else:
-            clauses.append(f"{key} = {problem['input']!r:.60}: {message}" if key else message)
-    return "; ".join(clauses)
+            clause = f"{key} = {problem['input']!r:.60}: {message}"
+        # A list whose entries are at fault is not also too short.
+        if not (kind == "too_short" and any(known.startswith(f"{key}.") for known in clauses)):
+            clauses.setdefault(key, clause)
+    return "; ".join(clauses.values())

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from enum import StrEnum
 from pathlib import Path
+from typing import Any
 
 import h5py
 from PIL import Image
@@ -19,6 +20,7 @@ from PIL import Image
 from latent_ssm.errors import OutputError
 
 StrPath = str | os.PathLike[str]
+Json = dict[str, Any]  # an object as a file holds it
 DATASET_FORMAT = "latent-ssm-dataset"
 
 
@@ -107,8 +109,9 @@ def atomic(path: StrPath) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix=_partial_prefix(target), dir=target.parent) as folder:
         scratch = Path(folder) / target.name
         yield scratch
-        with scratch.open("rb+") as written:
-            os.fsync(written.fileno())
+        if scratch.is_file():  # and not a new folder of files
+            with scratch.open("rb+") as written:
+                os.fsync(written.fileno())
         if target.exists():
             shutil.copymode(target, scratch)  # a private file stays private
         scratch.replace(target)

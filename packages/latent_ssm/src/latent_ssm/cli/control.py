@@ -67,7 +67,7 @@ def control_command(
     from latent_ssm.control.closed_loop import read_goal, run_control, source_env
     from latent_ssm.data.films import SUFFIXES, write_video
     from latent_ssm.files import Purpose, check_replaceable
-    from latent_ssm.model.api import load
+    from latent_ssm.model.building import load
 
     video = output or run / "control.mp4"
     if video.suffix.lower() not in SUFFIXES:

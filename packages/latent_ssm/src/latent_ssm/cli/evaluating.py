@@ -47,7 +47,7 @@ def evaluate_command(
     from latent_ssm.evaluation.run import evaluate
     from latent_ssm.files import Purpose, check_replaceable
     from latent_ssm.model import storage
-    from latent_ssm.model.api import load
+    from latent_ssm.model.building import load
     from latent_ssm.report.page import write_report
 
     if output is not None and output.suffix.lower() not in (".html", ".htm"):
@@ -55,7 +55,7 @@ def evaluate_command(
     model = load(run)
     report = output or run / storage.REPORT
     check_replaceable(report, Purpose.REPORT)
-    files = files or tuple(map(Path, model.record.data_files))
+    files = files or tuple(map(Path, model.spec.data_files))
     if not files:
         raise click.ClickException(
             f"{run} does not say where its data is. Name it: latent-ssm evaluate {run} DATA"
@@ -103,10 +103,10 @@ def predict_command(
     """
     from latent_ssm.evaluation.forecast import check_output, forecast
     from latent_ssm.evaluation.matching import read_for
-    from latent_ssm.model.api import load
+    from latent_ssm.model.building import load
 
     model = load(run)
-    check_output(output, [file, *options["log"], *model.record.data_files])
+    check_output(output, [file, *options["log"], *model.spec.data_files])
     data, notes = read_for(model, [file], **options)
     shared.print_notes(notes)
     result = forecast(model, data, episode=episode, start=start, steps=steps)

@@ -13,7 +13,7 @@ import click
 def export_command(run: Path, output: Path | None) -> None:
     """Write the encoder and one dynamics step as ONNX."""
     from latent_ssm.export.onnx import MANIFEST, export_onnx
-    from latent_ssm.model.api import load
+    from latent_ssm.model.building import load
 
     folder = output or run / "onnx"
     for name, difference in export_onnx(load(run), folder).items():

@@ -26,7 +26,7 @@ def inspect_command(path: Path, output: Path | None) -> None:
         )
     is_run = any((path / name).is_file() for name in ("config.json", "checkpoint.safetensors"))
     if is_run:
-        from latent_ssm.model.api import load
+        from latent_ssm.model.building import load
         from latent_ssm.report.charts import save_learning_curve
         from latent_ssm.report.summary import summarise_run
 

@@ -14,6 +14,7 @@ from latent_ssm.cli.shared import DEFAULT_DATA, DEFAULT_RUN, print_lines, print_
 @click.command("train")
 @click.argument("files", nargs=-1, type=Path, metavar="[DATA]...")
 @click.option("-o", "--output", type=Path, metavar="RUN", help="[default: runs/<name of DATA>]")
+@click.option("--from", "start", type=Path, metavar="RUN", help="Adapt a copy of this run to DATA.")
 @click.option("--preset", metavar="NAME", help="default, or paper for the published model.")
 @click.option("--config", "toml", type=Path, metavar="TOML", help="Settings; options outrank them.")
 @click.option("--minutes", type=float, metavar="M", help="Bounds all of training.  [default: 2]")
@@ -27,6 +28,7 @@ from latent_ssm.cli.shared import DEFAULT_DATA, DEFAULT_RUN, print_lines, print_
 def train_command(
     files: tuple[Path, ...],
     output: Path | None,
+    start: Path | None,
     toml: Path | None,
     resume: bool,
     overwrite: bool,
@@ -40,14 +42,19 @@ def train_command(
     """
     from latent_ssm.config import Config
     from latent_ssm.data.readers import read_with_notes
-    from latent_ssm.model import storage
+    from latent_ssm.evaluation.matching import read_for
+    from latent_ssm.model.building import load
     from latent_ssm.report.summary import summarise_run
+    from latent_ssm.training.checkpoints import record_to_resume
     from latent_ssm.training.run import train
 
     settings |= {"decoder": False if no_decoder else None, "tensorboard": tensorboard or None}
     settings = {key: value for key, value in settings.items() if value is not None}
     output = output or DEFAULT_RUN.parent / (files[0].resolve() if files else DEFAULT_DATA).stem
-    saved = storage.record_to_resume(output) if resume else None
+    if start is not None and start.resolve() == output.resolve():
+        raise click.UsageError(f"--from leaves {start} as it is. Name another folder with -o.")
+    model = None if start is None else load(start)
+    saved = record_to_resume(output) if resume else None
     config: Config | None
     if toml is not None:
         config = Config.from_toml(toml, **settings)
@@ -64,9 +71,11 @@ def train_command(
     files = files or (DEFAULT_DATA,)
 
     speaks = os.environ.get("RANK", "0") == "0"  # under torchrun, the first process alone
-    data, notes = read_with_notes(files)
+    data, notes = read_with_notes(files) if model is None else read_for(model, files)
     print_notes(notes if speaks else [])
-    model = train(data, config, out=output, resume=resume, overwrite=overwrite, data_files=files)
+    model = train(
+        data, config, start=model, out=output, resume=resume, overwrite=overwrite, data_files=files
+    )
     interrupted = "interrupted" in (model.metrics.get("stopped_early") or "")
     if speaks:
         words = (

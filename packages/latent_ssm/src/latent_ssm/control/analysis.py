@@ -40,7 +40,7 @@ def analyse(model: LatentSSM) -> Analysis:
     """
     model = on_cpu(model)
     surface = Surface(model.samples["states"].numpy())
-    if model.architecture.solver == "discrete":
+    if model.spec.solver == "discrete":
         return Analysis((), surface.dimensions, surface.states[:0], np.zeros(0))
     rows = slice(None, None, -(-len(surface.states) // RATE_STATES))
     states, actions = surface.states[rows], model.samples["actions"][rows].numpy()

@@ -39,7 +39,7 @@ def resting_action(model: LatentSSM) -> Tensor:
 
 def coordinate_spread(model: LatentSSM) -> float:
     """The root mean square distance of the data's coordinates from their mean."""
-    return float(model.samples["states"][:, : model.architecture.coordinates].var(0).sum().sqrt())
+    return float(model.output(model.samples["states"]).var(0).sum().sqrt())
 
 
 def positive(name: str, value: Any, whole: bool = False, most: float = np.inf) -> Any:
@@ -61,10 +61,10 @@ def require_learned_inputs(model: LatentSSM) -> None:
         )
     fix = "Record with noise added to the inputs, and train again."
     unlearned = "The effect of the inputs was not learned"
-    plan, samples = model.architecture, model.samples
+    samples = model.samples
     if (model.action_low == model.action_high).all():
         raise ControlError(f"{unlearned}: they never change in the data. {fix}")
-    states = samples["states"][:, : plan.state_size - plan.hidden_states].double().numpy()
+    states = model.without_input_lags(samples["states"]).double().numpy()
     actions = model.actions(samples["actions"]).double().numpy()
     design = np.column_stack([states, np.ones(len(states))])
     free = actions - design @ np.linalg.lstsq(design, actions, rcond=None)[0]
@@ -72,14 +72,14 @@ def require_learned_inputs(model: LatentSSM) -> None:
         raise ControlError(f"{unlearned}: in the data they are pure feedback of the state. {fix}")
 
     codes, applied, dts = validation(model)
-    first = knots_of_codes(model)
+    first = model.code_lags
     state = model.observe(codes[:, :first], applied[:, : first - 1], dts[:, : first - 1])
-    ahead = slice(first - 1, first - 1 + 2 * plan.knots)
+    ahead = slice(first - 1, first - 1 + 2 * model.timing.lags)
     applied, dts, truth = applied[:, ahead], dts[:, ahead], codes[:, 1:][:, ahead]
     drawn = torch.randint(len(actions), dts.shape[:1], generator=torch.Generator().manual_seed(0))
     others = samples["actions"][drawn][:, None].expand_as(applied)
     right, wrong = (
-        (model.unroll(state, given, dts)[..., : plan.coordinates] - truth).norm(dim=-1).mean()
+        (model.output_along(model.unroll(state, given, dts), given) - truth).norm(dim=-1).mean()
         for given in (applied, others)
     )
     if wrong < LEAST_EFFECT * right or not right.isfinite():
@@ -90,14 +90,9 @@ def require_learned_inputs(model: LatentSSM) -> None:
         )
 
 
-def knots_of_codes(model: LatentSSM) -> int:
-    """Sets of coordinates that `model.observe` takes."""
-    return model.architecture.knots - model.encoder.span + 1
-
-
 def validation(model: LatentSSM) -> tuple[Tensor, Tensor, Tensor]:
     """Held-out coordinates [W, L, Q], and the actions [W, L - 1, m] and seconds between them."""
-    samples, skipped = model.samples, model.encoder.span - 1
+    samples, skipped = model.samples, model.span - 1
     actions, dts = samples["validation_actions"], samples["validation_dts"]
     return samples["validation_codes"], actions[:, skipped:], dts[:, skipped:]
 
@@ -137,7 +132,7 @@ def goal_coordinates(model: LatentSSM, goal: Any) -> Tensor:
     """[Q]: what the encoder makes of one observation that stands still, or an equilibrium's."""
     if isinstance(goal, LinearModel):
         state = arguments.as_tensor("goal.state", goal.state, (model.state_size,))
-        return state[: model.architecture.coordinates].float()
+        return model.output(state.float())
     streams = arguments.observation_tensors(model.description, goal, (), "goal")
-    span = model.encoder.span
+    span = model.span
     return model.embed([values.cpu().expand(1, span, *values.shape) for values in streams])[0, 0]

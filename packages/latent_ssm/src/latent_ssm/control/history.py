@@ -67,12 +67,12 @@ class History:
 
     def push(self, observation: list[Tensor], action: Tensor, seconds: float) -> None:
         """Add an observation, which followed the last after `seconds` of `action` [m]."""
-        plan = self.model.architecture
+        timing = self.model.timing
         newest = [values[None] for values in self.model.prepare(observation)]
-        if not self.prepared or seconds > PAUSE * plan.knot_dt:
-            self.prepared = [rows.repeat_interleave(plan.history, 1) for rows in newest]
-            self.actions = self.rest.repeat(1, plan.history - 1, 1)
-            self.dts = torch.full((1, plan.history - 1), plan.dt)
+        if not self.prepared or seconds > PAUSE * timing.stride_dt:
+            self.prepared = [rows.repeat_interleave(timing.history, 1) for rows in newest]
+            self.actions = self.rest.repeat(1, timing.history - 1, 1)
+            self.dts = torch.full((1, timing.history - 1), timing.dt)
             return
         pairs = zip(self.prepared, newest, strict=True)
         self.prepared = [torch.cat([old[:, 1:], new], 1) for old, new in pairs]
@@ -82,7 +82,7 @@ class History:
     def state(self) -> Tensor:
         """[D], as `model.encode` gives it, though no frame is prepared twice."""
         prepared, actions, dts = self.model.thin(self.prepared, self.actions, self.dts)
-        return self.model.observe(self.model.encoder(prepared), actions, dts)[0]
+        return self.model.observe(self.model.embed_prepared(prepared), actions, dts)[0]
 
 
 class Controller:

@@ -76,7 +76,7 @@ def reduce(
 ) -> LinearModel:
     """Linearise along `tangents` [D, k], and drop the decaying modes that no observation shows."""
     full_a, full_b = jacobians(model, state, action)
-    a, shown = tangents.T @ full_a @ tangents, tangents[: model.architecture.coordinates]
+    a, shown = tangents.T @ full_a @ tangents, tangents[: model.spec.coordinates]
     poles, shapes = np.linalg.eig(a)
     silent = (np.linalg.norm(shown @ shapes, axis=0) < SILENT) & (poles.real < 0)
     # Silent modes go first in the Schur form, so leaving them out moves no other pole.

@@ -27,9 +27,9 @@ def equilibrium(model: LatentSSM, goal: Any) -> LinearModel:
     checks.require_learned_inputs(model)
     if model.description.actions.discrete:
         raise ControlError("Linear design needs continuous actions. Use Planner for discrete ones.")
-    plan, code = model.architecture, checks.goal_coordinates(model, goal)
-    count, usual = checks.knots_of_codes(model), model.actions
-    dts = torch.full((1, plan.knots), plan.knot_dt)
+    timing, code = model.timing, checks.goal_coordinates(model, goal)
+    count, usual = model.code_lags, model.actions
+    dts = torch.full((1, timing.lags), timing.stride_dt)
 
     def resting(action: Tensor) -> Tensor:
         held = action.expand(1, count - 1, -1)
@@ -37,8 +37,13 @@ def equilibrium(model: LatentSSM, goal: Any) -> LinearModel:
 
     def drift(standardised: np.ndarray) -> np.ndarray:
         action = usual.inverse(torch.from_numpy(standardised).float())
-        states = model.unroll(resting(action), action.expand(1, plan.knots, -1), dts)
-        return (states[0, :, : plan.coordinates] - code).flatten().double().numpy()
+        states = model.unroll(resting(action), action.expand(1, timing.lags, -1), dts)
+        return (
+            (model.output(states[0], action.expand(timing.lags, -1)) - code)
+            .flatten()
+            .double()
+            .numpy()
+        )
 
     start = usual(checks.resting_action(model)).double().numpy()
     nudges = 0.01 * np.eye(len(start))  # far above float32's round-off
@@ -51,8 +56,8 @@ def equilibrium(model: LatentSSM, goal: Any) -> LinearModel:
     action = usual.inverse(torch.from_numpy(fit.x).float())
     action = action.clamp(model.action_low, model.action_high)
     codes = checks.validation(model)[0]
-    motion = float(codes.diff(dim=1).norm(dim=-1).mean()) * (plan.knots + 1) / 2
-    left = np.linalg.norm(drift(usual(action).numpy()).reshape(plan.knots, -1), axis=1).mean()
+    motion = float(codes.diff(dim=1).norm(dim=-1).mean()) * (timing.lags + 1) / 2
+    left = np.linalg.norm(drift(usual(action).numpy()).reshape(timing.lags, -1), axis=1).mean()
     state = resting(action)[0].double().numpy()
     patch = Surface(model.samples["states"].numpy()).near(state)
     if not left < STILL * motion:

@@ -67,16 +67,16 @@ class Planner(Controller):
         checks.positive("candidates", candidates, whole=True, most=MOST_CANDIDATES)
         self._search = Search(low, high, model.description.actions.discrete, candidates)
         self._iterations = checks.positive("iterations", iterations, whole=True)
-        plan = model.architecture
-        near = max(NEAR_STEPS, 2 * plan.knots)  # a long history means slow motion
+        timing = model.timing
+        near = max(NEAR_STEPS, 2 * timing.lags)  # a long history means slow motion
         self._far = max(FAR_STEPS, 2 * near)
         self._near = near if cost is None else self._far
         if horizon is not None:
             self._near = self._far = checks.positive("horizon", horizon, True, MOST_STEPS)
-        self.step_seconds = max(self.dt, plan.knot_dt)
-        self._substeps = math.ceil(model.substeps_for(self.step_seconds) / plan.substeps)
+        self.step_seconds = max(self.dt, timing.stride_dt)
+        self._substeps = math.ceil(model.substeps_for(self.step_seconds) / model.spec.substeps)
         self._spread, self._cost, self._seed = checks.coordinate_spread(model), cost, seed
-        self._velocities = slice(plan.coordinates, min(2 * plan.coordinates, plan.state_size))
+        self._velocities = model.layout.velocities
         # The model is untrained at higher speeds, and a search would exploit its errors there.
         seen = model.samples["states"][:, self._velocities].abs().sort(0).values
         self._speeds = seen[int(0.995 * (len(seen) - 1))]
@@ -130,7 +130,7 @@ class Planner(Controller):
         ahead = torch.arange(1, states.shape[1] + 1, dtype=torch.float64) * self.step_seconds
         rows = ((self._clock_time + ahead) / self.dt).round().clamp(max=len(self._targets) - 1)
         targets = self._targets[rows.long()]
-        return (states[..., : targets.shape[1]] - targets).norm(dim=-1) / self._spread
+        return (self.model.output(states) - targets).norm(dim=-1) / self._spread
 
     def _score(self, state: Tensor, plans: Tensor) -> Tensor:
         states = self._states(state, plans)
@@ -158,7 +158,7 @@ class Planner(Controller):
 def _reference_coordinates(model: LatentSSM, reference: Any) -> Tensor:
     """[T, Q]. An encoder of several frames sees the first as standing still before."""
     streams = arguments.observation_tensors(model.description, reference, ("T",), "reference")
-    back = torch.arange(model.encoder.span - 1, -1, -1) * model.architecture.stride
+    back = torch.arange(model.span - 1, -1, -1) * model.timing.stride
     windows = (torch.arange(len(streams[0]))[:, None] - back).clamp(min=0)
     parts = [model.embed([s[rows].cpu() for s in streams]) for rows in windows.split(EMBED_ROWS)]
     return torch.cat(parts)[:, 0]

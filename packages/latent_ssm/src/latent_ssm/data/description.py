@@ -173,6 +173,10 @@ class Description(Record):
         theirs |= {"source": mine["source"], "reading": mine["reading"]}
         return self.model_validate(mine) if mine == theirs else None
 
+    @property
+    def has_camera(self) -> bool:
+        return any(stream.kind == "image" for stream in self.streams)
+
     def as_given(self, streams: dict[str, Any]) -> Any:
         """The dict itself if streams are named, or else its only array."""
         return streams if self.named else streams[self.streams[0].name]

@@ -70,7 +70,7 @@ class StateEstimator:
     ) -> None:
         self.model = model = checks.on_cpu(model)
         self._clock = Clock(model.dt if dt is None else dt)
-        self._seen = model.architecture.coordinates
+        self._seen = model.spec.coordinates
         given: dict[str, Any] = {}
         if process_noise is not None:
             given["process"] = kalman.as_covariance(
@@ -104,7 +104,7 @@ class StateEstimator:
             self._widest = self._widest + LOST * self._belief[1].trace()
         self._clock.now, self._started = None, False
         self._surprises = deque([0.0] * ALARM_WINDOW, ALARM_WINDOW)
-        frames = (self.model.encoder.span - 1) * self.model.architecture.stride + 1
+        frames = (self.model.span - 1) * self.model.timing.stride + 1
         self._recent: deque[list[Tensor]] = deque(maxlen=frames)
 
     @property
@@ -132,7 +132,7 @@ class StateEstimator:
         else:
             self._recent.append(streams)
         if len(self._recent) == self._recent.maxlen:
-            window = list(self._recent)[:: self.model.architecture.stride]
+            window = list(self._recent)[:: self.model.timing.stride]
             stacks = [torch.stack(frames, 1) for frames in zip(*window, strict=True)]
             self._measure(self.model.embed(stacks)[0, 0].double())
         return self.belief
@@ -159,7 +159,7 @@ class StateEstimator:
     ) -> tuple[Tensor, Tensor] | None:
         """None once the state is lost, so that the next observation starts afresh."""
         model = self.model
-        pieces = max(1, math.ceil(seconds / model.architecture.knot_dt - 0.25))
+        pieces = max(1, math.ceil(seconds / model.timing.stride_dt - 0.25))
         if belief is None:
             return None
         if pieces > 1:
@@ -233,7 +233,7 @@ def _quantities(model: LatentSSM, states: Tensor) -> list[tuple[str, float | Non
     found = []
     for index in model.decodable("vector"):
         stream = model.description.streams[index]
-        columns = model.restore(states, index).movedim(-1, 0).double().numpy()
+        columns = model.restore(model.output(states), index).movedim(-1, 0).double().numpy()
         found += list(zip(stream.column_names, stream.column_periods, columns, strict=True))
     if model.readout is not None:
         values = model.read_labels(states)

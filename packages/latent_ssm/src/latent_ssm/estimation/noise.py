@@ -37,7 +37,7 @@ class Noise:
 
 def strain(model: LatentSSM, states: Tensor, actions: Tensor) -> Tensor:
     """[..., STRAINS]: terms in the speed and the standardised action that are zero at rest."""
-    size = model.architecture.coordinates
+    size = model.spec.coordinates
     parts = states[..., size : 2 * size], model.actions(actions.float()).double()
     speed, effort = (part.square().sum(-1) / max(1, part.shape[-1]) for part in parts)
     return torch.stack([speed / (speed + 0.01), speed, effort, effort**2, speed * effort], -1)
@@ -66,7 +66,7 @@ class _Runs:
     @torch.no_grad()
     def __init__(self, model: LatentSSM) -> None:
         codes, actions, dts = checks.validation(model)
-        count, size = checks.knots_of_codes(model), model.state_size
+        count, size = model.code_lags, model.state_size
         steps = codes.shape[1] - count
         if steps <= SETTLING:
             raise ControlError(
@@ -79,10 +79,10 @@ class _Runs:
         )
         most = min(256, max(4, WORK // (piece * size**3)))
         sequence, first = starts[:: -(-len(starts) // most)].T[..., None, None]
-        knots = first + torch.arange(piece + 1)[:, None] + torch.arange(count)  # [W, T + 1, n]
-        windows = codes[sequence, knots], *(x[sequence, knots[..., :-1]] for x in (actions, dts))
-        states = model.observe(*(x.flatten(0, 1) for x in windows)).unflatten(0, knots.shape[:2])
-        applied, seconds = (x[sequence[..., 0], knots[:, :-1, -1]] for x in (actions, dts))
+        lags = first + torch.arange(piece + 1)[:, None] + torch.arange(count)  # [W, T + 1, n]
+        windows = codes[sequence, lags], *(x[sequence, lags[..., :-1]] for x in (actions, dts))
+        states = model.observe(*(x.flatten(0, 1) for x in windows)).unflatten(0, lags.shape[:2])
+        applied, seconds = (x[sequence[..., 0], lags[:, :-1, -1]] for x in (actions, dts))
         after, slopes = kalman.step_jacobians(
             model, states[:, :-1].flatten(0, 1), applied.flatten(0, 1), seconds.flatten()
         )
@@ -120,7 +120,7 @@ class _Runs:
 def _fit(model: LatentSSM) -> Noise:
     """Maximise the likelihood of the innovations."""
     runs = _Runs(model)
-    size, seen = model.state_size, model.architecture.coordinates
+    size, seen = model.state_size, model.spec.coordinates
     root = torch.linalg.cholesky(runs.usual + 0.01 * runs.usual.diag().diag()) / 3
     per_step = float(runs.steps.mean())
     usual_strain = runs.strains.mean((0, 1)) + 1e-9

@@ -72,7 +72,7 @@ def sensor_curves(
     for index in model.decodable("vector"):
         stream = model.description.streams[index]
         true = data.stream_at(stream, rows)
-        predicted = model.restore(forecast, index).cpu().numpy()
+        predicted = model.restore(model.output(forecast), index).cpu().numpy()
         columns = zip(stream.column_names, stream.column_periods, strict=True)
         curves += [
             column_curve(name, "sensor", true[..., i], predicted[..., i], period)
@@ -96,7 +96,9 @@ def frame_curves(
         for chunk in windows.chunks(model, rows):
             true = unit_range(data.stream_at(stream, rows[chunk]))
             true = true.reshape(*true.shape[:2], -1)
-            predicted = unit_range(model.restore(path[chunk, 1:], index).cpu().numpy())
+            predicted = unit_range(
+                model.restore(model.output(path[chunk, 1:]), index).cpu().numpy()
+            )
             missed.append(np.square(predicted.reshape(true[:, 1:].shape) - true[:, 1:]).mean(2))
             moved.append(np.square(true[:, :1] - true[:, 1:]).mean(2))
             total = total + true.sum((0, 1), np.float64)
@@ -113,7 +115,7 @@ def frame_curves(
                     caption,
                     data.time[rows[window]] - data.time[rows[window, 0]],
                     data.stream_at(stream, rows[window, None])[0],
-                    model.restore(path[window], index).cpu().numpy(),
+                    model.restore(model.output(path[window]), index).cpu().numpy(),
                 )
                 for window, caption in _telling_windows(errors.sum(1), motion.sum(1)).items()
             ]

@@ -1,6 +1,6 @@
 """Whether the state has the right size, and whether the inputs' effect was learned."""
 
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -91,17 +91,21 @@ def check_state(
     latent: ErrorCurve,
     unexplained: float | None,
 ) -> StateCheck:
-    plan, codes = model.architecture, _thinned(sample.codes)
+    plan, codes = model.spec, _thinned(sample.codes)
     states = np.nan_to_num(_thinned(sample.states), posinf=0, neginf=0).astype(np.float64)
     variances = np.linalg.eigvalsh(np.atleast_2d(np.cov(states.T)))[::-1].clip(0)
     shares = variances / max(variances.sum(), 1e-30)
-    learned = {i for stream in model.learned_streams for i in model.coordinates_of(stream)}
+    learned = {
+        i
+        for stream in model.learned_streams
+        for i in range(plan.coordinates)[model.coordinates_of(stream)]
+    }
     collapsed = bool(learned) and not codes[:, sorted(learned)].std(0).max() > COLLAPSED_SPREAD
     spare = [] if collapsed else spare_coordinates(codes, sorted(learned))
     history = _residual_from_history(sample, path[:, 1:])
 
     small = []
-    if (found := model.metrics.get("coordinates_found", 0)) > plan.coordinates:
+    if (found := cast(int, plan.findings.get("coordinates_found", 0))) > len(learned):
         small.append(
             f"The data showed {found} coordinates, and the model has {plan.coordinates}. "
             f"Set coordinates = {found}."
@@ -149,7 +153,7 @@ def check_inputs(model: LatentSSM, sample: windows.Sample, latent: ErrorCurve) -
     shuffled = vector_curve("", "latent", sample.codes.numpy(), forecast.numpy()).model
     ratio = float(shuffled.sum() / latent.model.sum())
     # Hidden states are left out: they remember the last input, which is no sign of feedback.
-    visible = sample.states[:, :-1, : model.state_size - model.architecture.hidden_states]
+    visible = model.without_input_lags(sample.states[:, :-1])
     applied = _thinned(sample.actions)
     varied = applied[:, np.ptp(applied, axis=0) > 0]
     feedback = explained(_curved(_thinned(visible)), _standardised(varied))

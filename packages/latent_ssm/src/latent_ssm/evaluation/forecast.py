@@ -10,11 +10,11 @@ import torch
 
 from latent_ssm.data import films, splits
 from latent_ssm.data.description import Description, Stream
+from latent_ssm.data.matching import match
 from latent_ssm.data.trajectories import Trajectories
 from latent_ssm.errors import DataError, LatentSSMError
 from latent_ssm.evaluation import windows
 from latent_ssm.evaluation.held_out import divide
-from latent_ssm.evaluation.matching import match
 from latent_ssm.files import Purpose, StrPath, check_replaceable, replacing
 from latent_ssm.model.api import LatentSSM
 
@@ -51,7 +51,10 @@ class Forecast:
             )
         states = torch.from_numpy(self.states)
         with torch.no_grad():
-            return {streams[i].name: self.model.restore(states, i).cpu().numpy() for i in indices}
+            return {
+                streams[i].name: self.model.restore(self.model.output(states), i).cpu().numpy()
+                for i in indices
+            }
 
     def labels(self) -> dict[str, np.ndarray]:
         return {} if self.model.readout is None else self.model.read_labels(self.states)
@@ -86,7 +89,7 @@ class Forecast:
 
     def save(self, path: StrPath) -> None:
         """Write a .csv, .h5, .gif or .mp4 file."""
-        suffix = check_output(path, [*self.model.record.data_files, *self.data.files])
+        suffix = check_output(path, [*self.model.spec.data_files, *self.data.files])
         if suffix == ".csv":
             table = self.table().rename(columns=_as_text)
             marked = not all(name.isascii() for name in table.columns)  # Excel needs the mark
@@ -167,12 +170,12 @@ def forecast(
 
     By default it starts after one history and goes to the end, or for 200 steps with a camera.
     """
-    data = match(model, data)
+    data = match(model.description, data)
     if not 0 <= episode < len(data):
         raise DataError(f"episode is {episode}; expected 0 to {len(data) - 1}.")
     first, end = data.spans[episode].tolist()
-    plan, knot_stride = model.architecture, int(windows.strides(model, data[[episode]])[0])
-    history = (plan.knots - 1) * knot_stride + 1
+    timing, lag_stride = model.timing, int(windows.strides(model, data[[episode]])[0])
+    history = (timing.lags - 1) * lag_stride + 1
     if end - first <= history:
         raise DataError(
             f"Episode {episode} has {end - first} observations; a forecast needs {history + 1}."
@@ -194,16 +197,16 @@ def forecast(
             end = gap
             notes.append(f"A gap in time ends this stretch after observation {gap - first - 1}.")
     # The discrete predictor knows one step length only.
-    stride = knot_stride if plan.solver == "discrete" else 1
+    stride = lag_stride if model.spec.solver == "discrete" else 1
     most = (end - 1 - now) // stride
     if steps is None:
         filmed = any(stream.kind == "image" for stream in model.description.streams)
-        steps = min(most, CAMERA_STEPS * knot_stride // stride) if filmed else most
+        steps = min(most, CAMERA_STEPS * lag_stride // stride) if filmed else most
     if not 1 <= steps <= most:
         raise DataError(f"steps is {steps}; the recorded inputs allow 1 to {most} from there.")
 
-    knots = np.arange(now - history + 1, now + 1, knot_stride)
-    state = windows.encode(model, data, knots[None]).states[:, 0]
+    lags = np.arange(now - history + 1, now + 1, lag_stride)
+    state = windows.encode(model, data, lags[None]).states[:, 0]
     rows = now + stride * np.arange(steps + 1)
     states = windows.roll(model, state, *windows.read_steps(data, rows[None]))[0].numpy()
     if not (finite := np.isfinite(states).all(1)).all():

@@ -34,22 +34,22 @@ def divide(model: LatentSSM, data: Trajectories) -> Parts:
 
 
 def _trained_rows(model: LatentSSM) -> int:
-    parts = model.record.trained_parts.values()
+    parts = model.spec.trained_parts.values()
     return sum(last - first for stretches in parts for first, last in stretches)
 
 
 def _by_fingerprint(model: LatentSSM, data: Trajectories) -> tuple[Trajectories, Trajectories]:
     if len(data) > MOST_EPISODES:
         data = data[np.sort(np.random.default_rng(0).permutation(len(data))[:MOST_EPISODES])]
-    return splits.separate(data, model.record.trained_parts)
+    return splits.separate(data, model.spec.trained_parts)
 
 
 def _training_data(model: LatentSSM) -> Trajectories | None:
     """What the run trained on, if its files are still where they were."""
-    if not model.record.data_files:
+    if not model.spec.data_files:
         return None
     try:
-        trained, _ = _by_fingerprint(model, read_for(model, model.record.data_files).data)
+        trained, _ = _by_fingerprint(model, read_for(model, model.spec.data_files).data)
     except (LatentSSMError, OSError):
         return None
     return trained if len(trained) else None

@@ -12,6 +12,8 @@ from latent_ssm.evaluation import windows
 from latent_ssm.evaluation.curves import unit_range, vector_curve
 from latent_ssm.evaluation.results import ErrorCurve
 from latent_ssm.model.api import LatentSSM
+from latent_ssm.model.encoders.sensors import fitted_columns
+from latent_ssm.model.reading import stream_alone
 
 THUMBNAIL_SIDE = 16
 ENTRIES = 2048
@@ -40,7 +42,7 @@ def make_album(model: LatentSSM, data: Trajectories, sample: windows.Sample) -> 
                 values = adaptive_avg_pool2d(planes, THUMBNAIL_SIDE).flatten(1)
                 parts.append(values - values.mean(1, keepdim=True))  # lighting is no state
             else:
-                parts.append(model.converter(index)(values.to(model.device)).cpu())
+                parts.append(fitted_columns(stream_alone(data, index))[0](values))
         columns.append(torch.cat(parts))
     return Album(sample.rows, sample.codes, torch.cat(columns, 1).unflatten(0, sample.rows.shape))
 
@@ -78,7 +80,7 @@ def lookup_curve(scored: Album, reference: Album, forecast_codes: Tensor) -> Err
 def unexplained_share(model: LatentSSM, data: Trajectories, album: Album) -> float | None:
     """The share of the observations' variance that is left between those of equal coordinates."""
     within = None
-    if any(plan.masks_background for plan in model.architecture.streams):
+    if any(encoder.masks_background for encoder in model.each_encoder):
         spans = data.spans[np.argsort(data.spans[:, 0])]  # backgrounds differ between stretches
         within = spans[np.searchsorted(spans[:, 0], album.rows[:, 0], side="right") - 1]
     length = album.rows[:, -1] - album.rows[:, 0]

@@ -5,11 +5,11 @@ import torch
 from torch import Tensor
 
 from latent_ssm.data import splits
+from latent_ssm.data.matching import match
 from latent_ssm.data.trajectories import Trajectories
 from latent_ssm.errors import DataError
 from latent_ssm.evaluation import curves, diagnosis, lookup, windows
 from latent_ssm.evaluation.held_out import divide
-from latent_ssm.evaluation.matching import match
 from latent_ssm.evaluation.results import ErrorCurve, Evaluation, Scope
 from latent_ssm.evaluation.simulation import simulate
 from latent_ssm.evaluation.verdict import judge
@@ -28,7 +28,7 @@ def evaluate(model: LatentSSM, data: Trajectories) -> Evaluation:
     was_training = model.training
     try:
         with np.errstate(all="ignore"):  # a diverged model is a result
-            return _evaluate(model.eval(), match(model, data))
+            return _evaluate(model.eval(), match(model.description, data))
     finally:
         model.train(was_training)
 
@@ -45,7 +45,7 @@ def _evaluate(model: LatentSSM, data: Trajectories) -> Evaluation:
         raise DataError(
             f"Nothing to score: the longest stretch that the run did not train on has "
             f"{held.lengths.max(initial=0)} observations, and a forecast needs "
-            f"{model.history + model.architecture.stride}. Give fresh or longer recordings."
+            f"{model.history + model.timing.stride}. Give fresh or longer recordings."
         )
     readout, labelled, held = _readout(model, seen, held, notes)
     horizon = windows.horizon_for(model, held)
@@ -57,13 +57,13 @@ def _evaluate(model: LatentSSM, data: Trajectories) -> Evaluation:
         notes.append(f"One step spans {stride} observations.")
     forecast = windows.roll(model, sample.states[:, 0], sample.actions, sample.dts)
     path = torch.cat([sample.states[:, :1], forecast], 1)
-    forecast_codes = forecast[..., : sample.codes.shape[-1]]
+    forecast_codes = model.output_along(forecast, sample.actions)
 
     found = _label_curves(readout, labelled, held, sample.rows, forecast)
     found += curves.sensor_curves(model, held, sample.rows, forecast)
     frames, examples = curves.frame_curves(model, held, sample.rows, path)
     found += frames
-    if frames and any(plan.masks_background for plan in model.architecture.streams):
+    if frames and any(encoder.masks_background for encoder in model.each_encoder):
         notes.append("The state leaves out the background, which adds to the pixel error.")
     unexplained = None
     if model.learned_streams:
@@ -95,7 +95,7 @@ def _evaluate(model: LatentSSM, data: Trajectories) -> Evaluation:
         collapsed=state.collapsed,
         diverged_share=diverged_share,
         simulation=simulation,
-        brief=held.steps < FEWEST_FORECASTS * stride * (model.architecture.knots + horizon),
+        brief=held.steps < FEWEST_FORECASTS * stride * (model.timing.lags + horizon),
     )
     if stopped := model.metrics.get("stopped_early"):
         verdict.reasons.append(f"Training ended early because {stopped}.")
@@ -135,7 +135,7 @@ def _readout(
         return model.readout, shared, held
     source, where = seen, "the part that the run trained on"
     if not windows.horizon_for(model, seen):
-        source, rest = splits.split(held, 0.5, model.history + model.architecture.stride)
+        source, rest = splits.split(held, 0.5, model.history + model.timing.stride)
         if not (windows.horizon_for(model, source) and windows.horizon_for(model, rest)):
             notes.append("The labels are not scored: the data is too short to fit a readout too.")
             return None, {}, held

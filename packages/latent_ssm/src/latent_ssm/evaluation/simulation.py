@@ -13,7 +13,7 @@ from latent_ssm.evaluation.curves import centre, difference
 from latent_ssm.evaluation.linear import Arx, Series, fit_arx
 from latent_ssm.evaluation.results import ChannelScore, Simulation, Trace
 from latent_ssm.model.api import LatentSSM
-from latent_ssm.model.layers import Columns
+from latent_ssm.model.calibration import Columns
 
 MOST_STRETCHES = 128
 MOST_STEPS = 30_000  # of one stretch
@@ -24,7 +24,7 @@ Periods = list[float | None]
 
 
 class _Log:
-    """The sensors and inputs of a bounded number of stretches, at the model's knots."""
+    """The sensors and inputs of a bounded number of stretches, at the model's lags."""
 
     def __init__(self, model: LatentSSM, data: Trajectories) -> None:
         streams = [model.description.streams[i] for i in model.decodable("vector")]
@@ -33,7 +33,7 @@ class _Log:
         usable = np.flatnonzero(windows.room(model, data) > 0)
         data = data[usable[:: max(1, -(-len(usable) // MOST_STRETCHES))]]
         share = min(MOST_SAMPLES, MOST_VALUES // len(self.names)) // max(1, len(data))
-        length = model.architecture.knots + min(MOST_STEPS, share)
+        length = model.timing.lags + min(MOST_STEPS, share)
         self.rows = [
             np.arange(start, min(stop, start + length * stride), stride)
             for (start, stop), stride in zip(data.spans, windows.strides(model, data), strict=True)
@@ -58,14 +58,15 @@ def simulate(
     model: LatentSSM, data: Trajectories, trained: Trajectories | None
 ) -> Simulation | None:
     """Score `data`. The baseline is fitted on `trained`, the model's own data, if given."""
-    indices, knots = model.decodable("vector"), model.architecture.knots
+    indices, lags = model.decodable("vector"), model.timing.lags
     if not indices:
         return None
     log = _Log(model, data)
     states = _run_model(model, data, log)
-    measured = [values[knots:] for values in log.measured]
+    measured = [values[lags:] for values in log.measured]
     simulated = [
-        np.hstack([model.restore(path, i).cpu().numpy() for i in indices]) for path in states
+        np.hstack([model.restore(model.output(path), i).cpu().numpy() for i in indices])
+        for path in states
     ]
     linear, baseline = _baseline(model, log, trained)
 
@@ -83,7 +84,7 @@ def simulate(
     diverged = any(np.isinf(c.rmse) or (c.fit_percent or 0) < DIVERGED_FIT for c in channels)
     shown = int(np.argmax([np.square(swing / (spreads + 1e-30)).sum() for swing in swings]))
     trace = Trace(
-        data.time[log.rows[shown][knots:]],
+        data.time[log.rows[shown][lags:]],
         measured[shown],
         simulated[shown],
         _differences(measured[shown], simulated[shown], log.periods),
@@ -93,14 +94,14 @@ def simulate(
 
 
 def _run_model(model: LatentSSM, data: Trajectories, log: _Log) -> list[Tensor]:
-    """The states [T, D] at each stretch's knots after the first history.
+    """The states [T, D] at each stretch's lags after the first history.
 
     Every recorded input is followed, as by `predict`, unless that would take too many steps.
     """
-    knots = model.architecture.knots
-    first = windows.encode(model, data, np.stack([rows[:knots] for rows in log.rows]))
-    scored = followed = [rows[knots - 1 :] for rows in log.rows]
-    if model.architecture.solver != "discrete" and max(map(np.ptp, scored)) <= MOST_STEPS:
+    lags = model.timing.lags
+    first = windows.encode(model, data, np.stack([rows[:lags] for rows in log.rows]))
+    scored = followed = [rows[lags - 1 :] for rows in log.rows]
+    if model.spec.solver != "discrete" and max(map(np.ptp, scored)) <= MOST_STEPS:
         followed = [np.arange(rows[0], rows[-1] + 1) for rows in scored]
     steps = [windows.read_steps(data, rows[None]) for rows in followed]
     actions = pad_sequence([actions[0] for actions, _ in steps], True)
@@ -131,7 +132,7 @@ def _baseline(
     model: LatentSSM, log: _Log, trained: Trajectories | None
 ) -> tuple[list[np.ndarray] | None, str]:
     """The linear model's simulation of each stretch, and a sentence on how it was made."""
-    knots = model.architecture.knots
+    lags = model.timing.lags
     source = log if trained is None else _Log(model, trained)
     source = source if source.rows else log
     scaling = Columns(log.periods).double()
@@ -140,24 +141,24 @@ def _baseline(
 
     def run(arx: Arx) -> list[np.ndarray]:
         inputs = pad_sequence([torch.from_numpy(part.inputs) for part in scored], True).numpy()
-        outputs = arx.simulate(np.stack([part.outputs[:knots] for part in scored]), inputs)
+        outputs = arx.simulate(np.stack([part.outputs[:lags] for part in scored]), inputs)
         values = scaling.inverse(torch.from_numpy(outputs)).numpy()
-        return [v[: len(part.outputs) - knots] for v, part in zip(values, scored, strict=True)]
+        return [v[: len(part.outputs) - lags] for v, part in zip(values, scored, strict=True)]
 
     if source is not log:
-        if arx := fit_arx(source.series(model, scaling), knots):
+        if arx := fit_arx(source.series(model, scaling), lags):
             return run(arx), (
                 f"The linear baseline is an ARX model of order {arx.order}, fitted on the data "
                 "that the run trained on."
             )
     else:
-        cuts = [(len(y) + knots) // 2 for y, _ in scored]
+        cuts = [(len(y) + lags) // 2 for y, _ in scored]
         halves = [(y, u, cut) for (y, u), cut in zip(scored, cuts, strict=True)]
-        early = fit_arx([Series(y[:cut], u[: cut - 1]) for y, u, cut in halves], knots)
-        late = fit_arx([Series(y[cut:], u[cut:]) for y, u, cut in halves], knots)
+        early = fit_arx([Series(y[:cut], u[: cut - 1]) for y, u, cut in halves], lags)
+        late = fit_arx([Series(y[cut:], u[cut:]) for y, u, cut in halves], lags)
         if early and late:
             parts = zip(run(late), run(early), cuts, strict=True)
-            return [np.vstack([a[: cut - knots], b[cut - knots :]]) for a, b, cut in parts], (
+            return [np.vstack([a[: cut - lags], b[cut - lags :]]) for a, b, cut in parts], (
                 "The run's training data is not at hand, so the linear baseline is two ARX models: "
                 "each is fitted on one half of every stretch, and scored on the other half."
             )

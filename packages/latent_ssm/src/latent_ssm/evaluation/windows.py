@@ -1,7 +1,7 @@
 """Choose a bounded sample of windows, and run a model over them.
 
-A window is read at the model's knots: every observation, or every few of a log that was sampled
-far faster than its dynamics. "Step" here means from one knot to the next.
+A window is read at the model's stride: every observation, or every few of a log that was sampled
+far faster than its dynamics. "Step" here means one stride.
 """
 
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ from torch import Tensor
 from latent_ssm.data.trajectories import Trajectories
 from latent_ssm.model import arguments
 from latent_ssm.model.api import LatentSSM
-from latent_ssm.model.thinning import merge_steps, strides_for
+from latent_ssm.model.strides import merge_steps, strides_for
 
 HORIZON = 20
 WINDOWS = (16, 512)  # the fewest and the most in a sample
@@ -26,13 +26,13 @@ def strides(model: LatentSSM, data: Trajectories) -> np.ndarray:
     """Observations in one step, for each stretch [E]."""
     starts, stops = data.spans.T
     seconds = (data.time[stops - 1] - data.time[starts]) / np.maximum(data.lengths - 1, 1)
-    plan = model.architecture
-    return strides_for(torch.from_numpy(seconds), plan.knot_dt, plan.stride).numpy()
+    timing = model.timing
+    return strides_for(torch.from_numpy(seconds), timing.stride_dt, timing.stride).numpy()
 
 
 def room(model: LatentSSM, data: Trajectories) -> np.ndarray:
     """Steps that each stretch [E] leaves to forecast after one history."""
-    return (data.lengths - 1) // strides(model, data) - (model.architecture.knots - 1)
+    return (data.lengths - 1) // strides(model, data) - (model.timing.lags - 1)
 
 
 def horizon_for(model: LatentSSM, data: Trajectories) -> int:
@@ -45,8 +45,8 @@ def horizon_for(model: LatentSSM, data: Trajectories) -> int:
 
 
 def sample_rows(model: LatentSSM, data: Trajectories, horizon: int) -> np.ndarray:
-    """The rows [B, knots + horizon] of windows spread over the data, in its order."""
-    length, stride = model.architecture.knots + horizon, strides(model, data)
+    """The rows [B, lags + horizon] of windows spread over the data, in its order."""
+    length, stride = model.timing.lags + horizon, strides(model, data)
     counts = (data.lengths - (length - 1) * stride).clip(0)
     total = int(counts.sum())
     wanted = min(total, int(np.clip(SAMPLE_VALUES // (length * _values(model)), *WINDOWS)))
@@ -76,16 +76,16 @@ def read_steps(data: Trajectories, rows: np.ndarray) -> tuple[Tensor, Tensor]:
         given = data.actions[None, run[0] : run[-1]]
         actions = arguments.action_tensor(data.description.actions, given, (1, count)).double()
         dts = torch.from_numpy(np.diff(data.time[None, run[0] : run[-1] + 1]))
-        knots = torch.from_numpy(run[None] - run[0])
-        merged.append(merge_steps(actions, dts, knots[:, :-1], knots[:, 1:]))
-    actions, dts = (torch.cat(parts).float() for parts in zip(*merged, strict=True))
-    return actions, dts
+        lags = torch.from_numpy(run[None] - run[0])
+        merged.append(merge_steps(actions, dts, lags[:, :-1], lags[:, 1:]))
+    actions, dts = map(torch.cat, zip(*merged, strict=True))
+    return actions, dts.float()
 
 
 def roll(model: LatentSSM, state: Tensor, actions: Tensor, dts: Tensor) -> Tensor:
     """The states [B, H, D] of an open-loop forecast, on the CPU."""
     counts = [model.substeps_for(seconds) for seconds in dts.amax(0).tolist()]
-    state, actions, dts = (tensor.to(model.device) for tensor in (state, actions, dts))
+    state, actions, dts = state.to(model.device), actions.to(model.action_low), dts.to(model.device)
     return model.unroll(state, actions, dts, counts).cpu()
 
 
@@ -102,28 +102,23 @@ class Sample:
 
 
 def encode(model: LatentSSM, data: Trajectories, rows: np.ndarray) -> Sample:
-    """Encode the windows at `rows` [B, knots + H]."""
-    knots, description = model.architecture.knots, model.description
+    """Encode the windows at `rows` [B, lags + H]."""
+    lags, description = model.timing.lags, model.description
     parts = []
     for chunk in chunks(model, rows):
         given = data.observations_at(rows[chunk])
         streams = arguments.observation_tensors(description, given, ("B", "n"))
         parts.append(model.embed([values.to(model.device) for values in streams]))
     codes = torch.cat(parts)
-    actions, dts = (tensor.to(model.device) for tensor in read_steps(data, rows))
-    count, needed = rows.shape[1] - knots + 1, knots - model.encoder.span + 1
-    states = [
-        model.observe(
-            codes[:, k : k + needed], actions[:, k : k + knots - 1], dts[:, k : k + knots - 1]
-        )
-        for k in range(count)
-    ]
-    past = [codes[:, :needed].flatten(1), actions[:, : knots - 1].flatten(1)]
+    actions, dts = read_steps(data, rows)
+    actions, dts = actions.to(model.action_low), dts.to(model.device)
+    count, needed = rows.shape[1] - lags + 1, model.code_lags
+    past = [codes[:, :needed].flatten(1), actions[:, : lags - 1].flatten(1)]
     return Sample(
-        rows[:, knots - 1 :],
-        torch.stack(states, 1).cpu(),
+        rows[:, lags - 1 :],
+        model.observe_along(codes, actions, dts).cpu(),
         codes[:, -count:].cpu(),
         torch.cat(past, 1).cpu(),
-        actions[:, knots - 1 :].cpu(),
-        dts[:, knots - 1 :].cpu(),
+        actions[:, lags - 1 :].cpu(),
+        dts[:, lags - 1 :].cpu(),
     )

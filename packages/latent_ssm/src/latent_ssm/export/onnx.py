@@ -16,7 +16,6 @@ from torch import Tensor, nn
 from latent_ssm.errors import LatentSSMError, import_extra
 from latent_ssm.files import Purpose, StrPath, check_replaceable, write_files
 from latent_ssm.model.api import LatentSSM
-from latent_ssm.model.layers import Columns
 from latent_ssm.model.solvers import FIXED_STEP
 
 ENCODER, STEP, MANIFEST = "encoder.onnx", "step.onnx", "model.json"
@@ -50,7 +49,7 @@ class _Step(_Graph):
     def forward(self, *given: Tensor) -> Tensor:
         model, state, dt = self.model, given[0], given[-1]
         drive = model.drive(self.vectors(given[1:-1], dt))
-        if model.architecture.solver in (*FIXED_STEP, "discrete"):
+        if model.spec.solver in (*FIXED_STEP, "discrete"):
             return model.advance(state, drive, dt)
         return model.advance(state, drive, dt, ADAPTIVE_SUBSTEPS, "rk4")
 
@@ -69,8 +68,8 @@ def _example_inputs(model: LatentSSM, batch: int) -> tuple[dict[str, Tensor], di
             values = torch.rand(batch, *stream.shape, generator=generator)
             values = (255 * values).byte() if stream.dtype == "uint8" else values
         else:
-            converter: Any = model.converter(index)
-            values = converter.inverse(torch.randn(batch, converter.size, generator=generator))
+            noise = torch.randn(batch, *stream.shape, generator=generator)
+            values = noise.to(getattr(torch, stream.dtype))
         name = f"observations_{index}" if description.named else "observations"
         encoder[name] = values[:, None].repeat_interleave(model.history, 1)
     step = {"state": states}
@@ -84,17 +83,8 @@ def _example_inputs(model: LatentSSM, batch: int) -> tuple[dict[str, Tensor], di
 
 def _sensors(model: LatentSSM) -> dict[str, dict[str, Any]]:
     """For each sensor that does not wrap: reading = state[index] * scale + mean."""
-    sensors = {}
-    for number, columns in enumerate(model.encoder.preparers):
-        if isinstance(columns, Columns) and number not in model.learned_streams:
-            names, scaling = model.description.streams[number].column_names, columns.standardise
-            for i, column in enumerate(columns.plain.tolist()):
-                sensors[names[column]] = {
-                    "index": model.coordinates_of(number)[i],
-                    "scale": float(scaling.scale[i]),
-                    "mean": float(scaling.mean[i]),
-                }
-    return sensors
+    sensors = model.sensors().items()
+    return {x.name: {"index": index, "scale": x.scale, "mean": x.mean} for index, x in sensors}
 
 
 @contextmanager
@@ -174,7 +164,7 @@ def export_onnx(model: LatentSSM, folder: StrPath) -> dict[str, float]:
         "history": model.history,
         "state_size": model.state_size,
         "dt": model.dt,
-        "longest_dt": model.architecture.knot_dt,
+        "longest_dt": model.timing.stride_dt,
         "action_low": model.action_low.tolist(),
         "action_high": model.action_high.tolist(),
         "inputs": signatures,

@@ -1,18 +1,33 @@
 """How fast the coordinates move, which sets the stride, the history and the unit of time."""
 
 from collections.abc import Iterator
-from itertools import combinations_with_replacement
 from typing import NamedTuple
 
 import numpy as np
 
-MOTION_PER_KNOT = 0.12  # in standard deviations: slower logs are thinned until they reach it
-BEND_PER_KNOT = 0.2  # or until the velocity changes by this share
+from latent_ssm.config import Config
+from latent_ssm.data.arrays import spans_of
+from latent_ssm.data.trajectories import Trajectories
+from latent_ssm.errors import ConfigError, DataError
+from latent_ssm.model.spec import Guess, Timing
+from latent_ssm.model.strides import Strides
+
+LEAST_LAGS = 4
+MOTION_PER_STRIDE = 0.12  # in standard deviations: slower logs are thinned until they reach it
+BEND_PER_STRIDE = 0.2  # or until the velocity changes by this share
 
 
 class Pace(NamedTuple):
+    timing: Timing
+    substeps: int
+    rates: list[float]  # twice each coordinate's usual speed, per second
+    strides: Strides  # of the sample
+    guesses: list[Guess]
+
+
+class Speed(NamedTuple):
     rate: float  # of the fastest coordinate, per second and net of noise
-    longest_step: float  # seconds between knots that lose nothing
+    longest_step: float  # seconds in a stride that loses nothing
     noisy: bool  # whether noise hides every acceleration from one observation to the next
 
 
@@ -44,46 +59,64 @@ def _changes(
         )
 
 
-def pace(codes: np.ndarray, time: np.ndarray, spans: np.ndarray, dt: float) -> Pace:
+def speed_of(codes: np.ndarray, time: np.ndarray, spans: np.ndarray, dt: float) -> Speed:
     lags, moves, bends = map(np.array, zip(*_changes(codes, time, spans, dt), strict=True))
     if len(lags) == 1:
-        return Pace(max(float(np.sqrt(moves[0].max())), 1e-6) / dt, dt, False)
+        return Speed(max(float(np.sqrt(moves[0].max())), 1e-6) / dt, dt, False)
     growth = (moves - moves[0]).max(1)  # noise adds the same at every lag
     far = int(np.argmax(growth > 0.05)) or len(lags) - 1
     rate = float(np.sqrt(max(growth[far], 1e-12) / (lags[far] ** 2 - lags[0] ** 2)))
     if far == len(lags) - 1 and moves[0].max() > 1.0:
         rate = max(rate, 1 / dt)  # no memory from one sample to the next
-    longest = MOTION_PER_KNOT / rate
+    longest = MOTION_PER_STRIDE / rate
     # A coordinate that drifts far looks slow by its spread, however fast its velocity changes.
     for ratio in np.sqrt(bends / np.maximum(moves, 1e-12)).T[moves[-1] > 0.01]:
         clearest = int(ratio.argmin())  # before this lag, noise dominates
-        bent = np.flatnonzero(ratio[clearest:] > BEND_PER_KNOT)
+        bent = np.flatnonzero(ratio[clearest:] > BEND_PER_STRIDE)
         if len(bent) and ratio[clearest] < 1:
             longest = min(longest, lags[clearest + max(0, bent[0] - 1)])
     # At twice the lag a smooth squared second difference grows 16 times, and noise not at all.
-    return Pace(rate, float(longest), bool((bends[1] < 5 * bends[0]).all()))
+    return Speed(rate, float(longest), bool((bends[1] < 5 * bends[0]).all()))
 
 
-def velocity_scales(codes: np.ndarray, rows: np.ndarray, dts: np.ndarray) -> np.ndarray:
-    """[Q]: each coordinate's rate per second at v = 1, from pairs of rows [N, 2] `dts` apart."""
-    speeds = np.sqrt(np.square((codes[rows[:, 1]] - codes[rows[:, 0]]) / dts[:, None]).mean(0))
-    return np.asarray(2 * np.maximum(speeds, 0.02 * speeds.max()))
-
-
-def inputs_act_late(codes: np.ndarray, actions: np.ndarray) -> bool:
-    """Whether earlier inputs explain accelerations that position, velocity and input do not.
-
-    `codes` is [N, 5, Q] and `actions` [N, 4, m], standardised.
-    """
-    now, velocity = codes[:, 3], codes[:, 3] - codes[:, 2]
-    target = codes[:, 4] - now - velocity
-    terms = np.column_stack([np.ones(len(now)), now, velocity / (velocity.std(0) + 1e-9)])
-    degree = 3 if terms.shape[1] <= 9 else 1
-    products = list(combinations_with_replacement(range(terms.shape[1]), degree))
-    pushes = (actions[:, ::-1, :4, None] * terms[:, None, None]).reshape(len(now), 4, -1)
-    prompt = np.column_stack([terms[:, products].prod(-1), pushes[:, 0], pushes[:, 1]])
-    late = np.column_stack([prompt, pushes[:, 2], pushes[:, 3]])
-    if len(late) < 5 * late.shape[1]:
-        return False
-    without, with_ = ((target - x @ np.linalg.lstsq(x, target)[0]).var(0) for x in (prompt, late))
-    return bool(((with_ < 0.8 * without) & (without - with_ > 0.01 * target.var(0))).any())
+def choose_timing(
+    config: Config, codes: np.ndarray, sample: Trajectories, longest_window: int
+) -> Pace:
+    """`codes` [N, Q] are the first coordinates of `sample`."""
+    spans, time, dt = spans_of(sample.lengths), sample.time[sample.rows], sample.dt
+    rate, longest_step, noisy = speed_of(codes, time, spans, dt)
+    usual = config.stride or int(np.clip(longest_step / dt, 1, max(1, longest_window // 24)))
+    finest = min(np.diff(time[start:stop]).mean() for start, stop in spans)
+    stride = usual if config.stride or usual == 1 else max(usual, round(usual * dt / finest))
+    motion = rate * usual * dt
+    # Sensors are cheap to read and often noisy, so their history is longer.
+    wanted = (
+        np.clip(0.7 / motion, 8 if noisy else LEAST_LAGS, 10)
+        if sample.description.has_camera
+        else np.clip(2 / motion, 8, 16)
+    )
+    lags = config.history or max(LEAST_LAGS, min(round(wanted), longest_window // usual // 3))
+    if lags * usual >= longest_window:
+        raise ConfigError(
+            f"A history of {lags} at a stride of {usual} needs stretches of {lags * usual + 1} "
+            f"observations, and this data's have {longest_window}. Lower history or stride."
+        )
+    strides = Strides(sample, usual * dt, stride)
+    first, second = strides.rows(strides.starts(2), 2).numpy().T
+    dts = strides.dts[first].numpy()
+    speeds = np.sqrt(np.square((codes[second] - codes[first]) / dts[:, None]).mean(0))
+    if not speeds.max() * usual * dt > 1e-6:
+        raise DataError("Nothing moves: within each episode, every observation is the same.")
+    uneven = bool(dts.std() > 0.01 * usual * dt)
+    timing = Timing(dt=dt, stride_dt=usual * dt, stride=stride, lags=lags, uneven=uneven)
+    substeps = 2 if motion > MOTION_PER_STRIDE else 1
+    moves = "The fastest coordinate moves {:.2g} standard deviations in {}."
+    in_a_stride = moves.format(motion, "a stride")
+    hidden = " Noise hides its accelerations." if noisy else ""
+    guesses = [
+        Guess(setting="stride", choice=str(usual), reason=moves.format(rate * dt, "a step")),
+        Guess(setting="history", choice=str(lags), reason=in_a_stride + hidden),
+        Guess(setting="substeps", choice=str(substeps), reason=in_a_stride),
+    ]
+    rates = 2 * np.maximum(speeds, 0.02 * speeds.max())
+    return Pace(timing, substeps, rates.tolist(), strides, guesses)

@@ -11,10 +11,11 @@ from latent_ssm.data.arrays import as_numbers, check_finite, check_pixels
 from latent_ssm.data.description import Actions, Description, Stream
 from latent_ssm.errors import DataError
 
+Values = Any  # what users pass and get: an array, a tensor, nested lists, or a dict of those
 Shape = tuple[int | str, ...]  # a name stands for any length above zero
 
 
-def holds_tensors(values: Any) -> bool:
+def holds_tensors(values: Values) -> bool:
     first = next(iter(values.values()), None) if isinstance(values, Mapping) else values
     return isinstance(first, Tensor)
 
@@ -29,7 +30,7 @@ def check_shape(name: str, found: tuple[int, ...], expected: Shape) -> None:
         )
 
 
-def as_tensor(name: str, values: Any, shape: Shape | None = None) -> Tensor:
+def as_tensor(name: str, values: Values, shape: Shape | None = None) -> Tensor:
     """Finite numbers of the given shape. A tensor keeps its device and its gradient."""
     array = as_numbers(name, values)
     if shape is not None:
@@ -39,7 +40,7 @@ def as_tensor(name: str, values: Any, shape: Shape | None = None) -> Tensor:
 
 
 def observation_tensors(
-    description: Description, observations: Any, leading: Shape, name: str = "observations"
+    description: Description, observations: Values, leading: Shape, name: str = "observations"
 ) -> list[Tensor]:
     """One tensor [*leading, ...] for each stream."""
     names = [stream.name for stream in description.streams]
@@ -72,8 +73,10 @@ def typed_for(stream: Stream, values: Tensor) -> Tensor:
     return values.to(getattr(torch, stream.dtype))
 
 
-def action_tensor(inputs: Actions, actions: Any, leading: Shape, name: str = "actions") -> Tensor:
-    """Vectors [*leading, m], one-hot if the actions are discrete."""
+def action_tensor(
+    inputs: Actions, actions: Values, leading: Shape, name: str = "actions"
+) -> Tensor:
+    """Vectors [*leading, m], one-hot if the actions are discrete. float64 keeps its digits."""
     if actions is None:
         if inputs.size:
             raise DataError(f"{name} is None, but this model was trained with inputs.")
@@ -83,7 +86,7 @@ def action_tensor(inputs: Actions, actions: Any, leading: Shape, name: str = "ac
     values = as_tensor(name, actions)
     if not inputs.discrete:
         check_shape(name, values.shape, (*leading, inputs.size))
-        return values.float()
+        return values if values.dtype == torch.float64 else values.float()
     if values.ndim == len(leading) + 1 and values.shape[-1] == 1:
         values = values[..., 0]
     check_shape(name, values.shape, leading)
@@ -93,7 +96,7 @@ def action_tensor(inputs: Actions, actions: Any, leading: Shape, name: str = "ac
     return torch.nn.functional.one_hot(indices, inputs.size).float()
 
 
-def stamps(name: str, times: Any, batch: int, count: int | str) -> np.ndarray:
+def stamps(name: str, times: Values, batch: int, count: int | str) -> np.ndarray:
     """Seconds [B, count] in float64, from stamps for each row or one list for all."""
     array = as_numbers(name, times).astype(np.float64)
     check_shape(name, array.shape, (count,) if array.ndim == 1 else (batch, count))

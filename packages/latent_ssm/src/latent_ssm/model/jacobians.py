@@ -17,7 +17,7 @@ def with_jacobians(
     count, size = states.shape
     with torch.inference_mode(False), torch.enable_grad():
         copies = [
-            values.detach().float().repeat_interleave(size, 0) for values in (states, *others)
+            values.detach().repeat_interleave(size, 0) for values in (states.float(), *others)
         ]
         varied = [copy.requires_grad_() for copy in copies[:wanted]]
         values = function(*copies).view(count, size, size)

@@ -1,141 +1,198 @@
 """The model as pure tensor functions. `LatentSSM` adds checks and NumPy around it."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from latent_ssm.data.description import Description
-from latent_ssm.model.decoders import BasisDecoder, PaperDecoder
-from latent_ssm.model.encoders import CoordinateEncoder, Observer, PaperEncoder, StreamEncoder
-from latent_ssm.model.fields import PaperField, StructuredField
-from latent_ssm.model.layers import Columns, Standardise, mlp, no_limits
+from latent_ssm.model.calibration import Standardise
+from latent_ssm.model.decoders.base import DECODERS, Decoder
+from latent_ssm.model.decoders.sensors import SensorDecoder
+from latent_ssm.model.encoders.base import ENCODERS, Encoder
+from latent_ssm.model.fields.base import FIELDS
+from latent_ssm.model.layers import no_limits
+from latent_ssm.model.layouts.base import LAYOUTS
 from latent_ssm.model.solvers import integrate
-from latent_ssm.model.spec import Architecture
-from latent_ssm.model.thinning import merge_steps, strides_for
+from latent_ssm.model.spec import Spec
+from latent_ssm.model.strides import merge_steps, strides_for
 
 DECODE_ROWS = 256
+Keywords = Mapping[str, Mapping[str, nn.Module]]  # the user's modules, by part and by keyword
+
+
+class Sensor(NamedTuple):
+    """reading = coordinate * scale + mean."""
+
+    name: str
+    scale: float
+    mean: float
 
 
 class Network(nn.Module):
     """Observations are lists with one tensor for each stream, and actions are vectors [..., m]
-    in the user's units, one-hot if they are discrete.
+    in the user's units, one-hot if they are discrete. Encoders give Q coordinates, the layout
+    makes a state of D numbers from their history, and the field moves it.
     """
 
     action_low: Tensor
     action_high: Tensor
+    code_range: Tensor  # [2, Q], in the training data
     bounds: Tensor  # [2, D]: where a sensor saturates, or else where a runaway forecast is held
 
-    def __init__(
-        self,
-        description: Description,
-        architecture: Architecture,
-        encoders: Mapping[str, nn.Module],
-    ) -> None:
+    def __init__(self, spec: Spec, own: Keywords) -> None:
         super().__init__()
-        self.description, self.architecture = description, architecture
-        plan, inputs = architecture, description.actions.size
-        self.encoder: CoordinateEncoder | PaperEncoder
-        self.observer: Observer | None = None
-        if plan.encoder == "paper":
-            self.encoder = PaperEncoder(description.streams, plan.knots, plan.coordinates)
-        else:
-            pairs = zip(description.streams, plan.streams, strict=True)
-            self.encoder = CoordinateEncoder(
-                [StreamEncoder(stream, how, encoders.get(stream.name)) for stream, how in pairs]
+        self.spec, self.description, self.timing = spec, spec.description, spec.timing
+        streams, inputs = spec.description.streams, spec.description.actions.size
+        self.encoders = nn.ModuleList(
+            ENCODERS[part.kind](
+                *(streams[index] for index in part.streams),
+                coordinates=part.coordinates,
+                **part.settings,
+                **own.get(f"encoders.{number}", {}),
             )
-            self.observer = Observer(plan, inputs)
-        self.field: StructuredField | PaperField = (
-            PaperField(
-                plan.state_size, inputs, plan.width, self.encoder.centre, self.encoder.spread
-            )
-            if plan.field == "paper"
-            else StructuredField(
-                plan.coordinates, plan.hidden_states, inputs, plan.width, plan.plain
-            )
+            for number, part in enumerate(spec.encoders)
         )
-        self.actions = Standardise(inputs)
-        self.register_buffer("action_low", torch.zeros(inputs))
-        self.register_buffer("action_high", torch.zeros(inputs))
-        self.register_buffer("bounds", no_limits(plan.state_size))
+        self.layout = LAYOUTS[spec.layout.kind](spec, **spec.layout.settings)  # type: ignore[arg-type]
+        self.field = FIELDS[spec.field.kind](
+            self.layout,
+            **spec.field.settings,  # type: ignore[arg-type]
+            **own.get("field", {}),  # type: ignore[arg-type]
+        )
+        edges = accumulate((part.coordinates for part in spec.encoders), initial=0)
+        self.code_slices = [slice(*ends) for ends in pairwise(edges)]  # for each encoder
+        self._encoder_of = {i: n for n, part in enumerate(spec.encoders) for i in part.streams}
         self.decoders = nn.ModuleDict(
-            {str(i): self._decoder(i) for i in self.learned_streams if plan.decoder}
+            {
+                str(i): DECODERS[part.kind](
+                    streams[i], spec.encoders[self._encoder_of[i]].coordinates, **part.settings
+                )
+                for i, part in enumerate(spec.decoders)
+                if part is not None
+            }
         )
+        dtype = getattr(torch, spec.input_dtype)
+        self.actions = Standardise(inputs).to(dtype)
+        self.register_buffer("action_low", torch.zeros(inputs, dtype=dtype))
+        self.register_buffer("action_high", torch.zeros(inputs, dtype=dtype))
+        self.register_buffer("code_range", no_limits(spec.coordinates))
+        self.register_buffer("bounds", no_limits(self.layout.size))
 
-    def _decoder(self, index: int) -> nn.Module:
-        stream, plan = self.description.streams[index], self.architecture
-        preparer, size = self.encoder.preparers[index], len(self.coordinates_of(index))
-        if isinstance(preparer, Columns):
-            return mlp(size, 64, 64, preparer.size)
-        return (PaperDecoder if plan.encoder == "paper" else BasisDecoder)(stream, size)
+    @property
+    def device(self) -> torch.device:
+        return self.bounds.device
+
+    @property
+    def each_encoder(self) -> list[Encoder]:
+        return [module for module in self.encoders if isinstance(module, Encoder)]
+
+    def decoder_of(self, stream: int) -> Decoder:
+        decoder = self.decoders[str(stream)]
+        assert isinstance(decoder, Decoder)
+        return decoder
+
+    @property
+    def span(self) -> int:
+        """Observations behind one set of coordinates."""
+        return self.each_encoder[0].span
+
+    @property
+    def code_lags(self) -> int:
+        """Sets of coordinates that a state is read from."""
+        return self.timing.lags - self.span + 1
 
     @property
     def learned_streams(self) -> list[int]:
-        """The streams whose coordinates are learned, and which so need a decoder."""
-        plans = self.architecture.streams
-        count = len(self.description.streams)
-        return [index for index in range(count) if not plans or plans[index].kind != "sensors"]
+        """The streams whose coordinates are learned, and whose decoders so have weights."""
+        return [i for i, number in self._encoder_of.items() if self.encoders[number].learned]
 
     @property
     def can_decode(self) -> bool:
-        return len(self.decoders) == len(self.learned_streams)
+        return len(self.decoders) == len(self.description.streams)
 
     def decodable(self, kind: str) -> list[int]:
         """The "image" or "vector" streams that can be given back."""
-        return [
-            index
-            for index, stream in enumerate(self.description.streams)
-            if stream.kind == kind and (self.can_decode or index not in self.learned_streams)
-        ]
+        streams = enumerate(self.description.streams)
+        return [i for i, stream in streams if stream.kind == kind and str(i) in self.decoders]
 
-    def coordinates_of(self, stream: int) -> range:
-        """Where one stream's coordinates lie in the state."""
-        sizes = [plan.coordinates for plan in self.architecture.streams]
-        if not sizes:
-            return range(self.architecture.coordinates)
-        return range(sum(sizes[:stream]), sum(sizes[: stream + 1]))
+    def coordinates_of(self, stream: int) -> slice:
+        """Where one stream's coordinates lie among all."""
+        return self.code_slices[self._encoder_of[stream]]
+
+    def _direct_sensors(self) -> dict[int, SensorDecoder]:
+        """By stream, those whose readings are coordinates as they stand."""
+        direct = (i for i in self.decodable("vector") if i not in self.learned_streams)
+        return {i: d for i in direct if isinstance(d := self.decoder_of(i), SensorDecoder)}
+
+    def sensors(self) -> dict[int, Sensor]:
+        """By their place among the coordinates, the sensors that are one. No angle is."""
+        found = {}
+        for index, decoder in self._direct_sensors().items():
+            names, scaling = (
+                self.description.streams[index].column_names,
+                decoder.columns.standardise,
+            )
+            for i, column in enumerate(decoder.columns.plain.tolist()):
+                sensor = Sensor(names[column], float(scaling.scale[i]), float(scaling.mean[i]))
+                found[self.coordinates_of(index).start + i] = sensor
+        return found
 
     def sensor_limits(self) -> Tensor:
-        """[2, D], on the CPU: where the coordinates of sensors saturate, or else infinity."""
-        limits = no_limits(self.architecture.state_size)
-        for index, preparer in enumerate(self.encoder.preparers):
-            if isinstance(preparer, Columns) and index not in self.learned_streams:
-                limits[:, self.coordinates_of(index)] = preparer.code_limits().cpu()
-        return limits
+        """[2, D], on the CPU: where the state stops since a sensor saturates, or else infinity."""
+        stops = no_limits(self.spec.coordinates)
+        for index, decoder in self._direct_sensors().items():
+            stops[:, self.coordinates_of(index)] = decoder.code_stops().cpu()
+        return self.layout.stops(stops)
 
     def prepare(self, observations: Sequence[Tensor]) -> list[Tensor]:
-        """The fixed part of encoding, on observations [N, ...]."""
+        """The fixed part of each encoder, on observations [N, ...]."""
+        pairs = zip(self.each_encoder, self.spec.encoders, strict=True)
         return [
-            fixed(rows) for fixed, rows in zip(self.encoder.preparers, observations, strict=True)
+            encoder.prepare(*(observations[i] for i in part.streams)) for encoder, part in pairs
         ]
 
+    def embed_prepared(self, prepared: Sequence[Tensor]) -> Tensor:
+        """Each [B, L, ...] -> coordinates [B, L - span + 1, Q]."""
+        parts = [e.encode(values) for e, values in zip(self.each_encoder, prepared, strict=True)]
+        return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
+
     def embed(self, observations: Sequence[Tensor]) -> Tensor:
-        """Observations [B, L, ...] to coordinates [B, L - encoder.span + 1, Q]."""
+        """Observations [B, L, ...] -> coordinates [B, L - span + 1, Q]."""
         prepared = self.prepare([values.flatten(0, 1) for values in observations])
-        codes: Tensor = self.encoder([p.unflatten(0, observations[0].shape[:2]) for p in prepared])
-        return codes
+        return self.embed_prepared([p.unflatten(0, observations[0].shape[:2]) for p in prepared])
 
     def observe(self, codes: Tensor, actions: Tensor, dts: Tensor) -> Tensor:
-        """The state [B, D] from the coordinates of the knots, and the steps between them."""
-        if self.observer is None:
-            return codes[:, -1]
-        state: Tensor = self.observer(codes, self.actions(actions), dts)
-        return state
+        """The state [B, D] from `code_lags` coordinates, and the steps that led up to them."""
+        return self.layout.state(codes, self.actions(actions), dts, self._standard_step)
+
+    def observe_along(
+        self, codes: Tensor, actions: Tensor, dts: Tensor, times: slice = slice(None)
+    ) -> Tensor:
+        """The states [B, T, D] of a longer window, at `times` from its first history's end on.
+
+        For L observations, `codes` is [B, L - span + 1, Q] and the steps are [B, L - 1, ...].
+        """
+        sizes = (self.code_lags, self.timing.lags - 1, self.timing.lags - 1)
+        windows = [
+            values.unfold(1, size, 1)[:, times].movedim(-1, 2).flatten(0, 1)
+            for values, size in zip((codes, actions, dts), sizes, strict=True)
+        ]
+        return self.observe(*windows).unflatten(0, (len(codes), -1))
 
     def thin(
         self, streams: Sequence[Tensor], actions: Tensor, dts: Tensor
     ) -> tuple[Sequence[Tensor], Tensor, Tensor]:
-        """A whole history, [B, n, ...], [B, n - 1, m] and seconds [B, n - 1], at its knots."""
-        plan = self.architecture
-        if plan.stride == 1:
+        """A whole history, [B, n, ...], [B, n - 1, m] and seconds [B, n - 1], at its strides."""
+        timing = self.timing
+        if timing.stride == 1:
             return streams, actions, dts
-        stride = strides_for(dts.mean(1, keepdim=True), plan.knot_dt, plan.stride)
-        back = torch.arange(plan.knots - 1, -1, -1, device=dts.device)
-        knots = dts.shape[1] - stride * back  # [B, knots]
+        stride = strides_for(dts.mean(1, keepdim=True), timing.stride_dt, timing.stride)
+        back = torch.arange(timing.lags - 1, -1, -1, device=dts.device)
+        rows = dts.shape[1] - stride * back  # [B, lags]
         batch = torch.arange(dts.shape[0], device=dts.device)[:, None]
-        steps = merge_steps(actions, dts, knots[:, :-1], knots[:, 1:])
-        return [values[batch, knots] for values in streams], *steps
+        steps = merge_steps(actions, dts, rows[:, :-1], rows[:, 1:])
+        return [values[batch, rows] for values in streams], *steps
 
     def infer(self, observations: Sequence[Tensor], actions: Tensor, dts: Tensor) -> Tensor:
         """The state [B, D] from a whole history."""
@@ -154,11 +211,11 @@ class Network(nn.Module):
         solver: str | None = None,
     ) -> Tensor:
         """`step`, for an action that `drive` has encoded already."""
-        field, plan = self.field.bind(drive), self.architecture
-        if plan.solver == "discrete":
-            return field(state.T).T + self.encoder.centre
-        method = (solver or plan.solver, substeps or plan.substeps)
-        moved = integrate(field, state.T.contiguous(), dt / self.field.time_unit, *method).T
+        rate = self.field.bind(drive)
+        if self.spec.solver == "discrete":
+            return rate(state.T).T + self.layout.centre
+        method = (solver or self.spec.solver, substeps or self.spec.substeps)
+        moved = integrate(rate, state.T.contiguous(), dt / self.field.time_unit, *method).T
         return moved.clamp(self.bounds[0], self.bounds[1])
 
     def step(
@@ -166,6 +223,9 @@ class Network(nn.Module):
     ) -> Tensor:
         """The state [B, D] after holding `action` [B, m] for `dt` [B] seconds."""
         return self.advance(state, self.drive(action), dt, substeps)
+
+    def _standard_step(self, state: Tensor, action: Tensor, dt: Tensor) -> Tensor:
+        return self.advance(state, self.field.drive(action), dt)
 
     def unroll(
         self,
@@ -188,21 +248,29 @@ class Network(nn.Module):
         free = self.bounds[0] < self.bounds[1]  # a constant sensor is pinned
         return free * self.field.bind(self.drive(action))(state.T).T / self.field.time_unit
 
-    def reconstruct(self, states: Tensor, stream: int) -> Tensor:
-        """States or coordinates [N, ...] to one stream, still in the decoder's size and units."""
-        where = self.coordinates_of(stream)
-        codes = states[:, where.start : where.stop]
-        return self.decoders[str(stream)](codes) if stream in self.learned_streams else codes
+    def without_input_lags(self, states: Tensor) -> Tensor:
+        """The numbers of states [..., D] that belong to the machine itself."""
+        return states[..., [i for i in range(self.layout.size) if i not in self.layout.input_lags]]
 
-    def restore(self, states: Tensor, stream: int) -> Tensor:
-        """States [..., D] to one stream [..., *shape] as it was recorded. NaN passes through."""
-        converter: Any = self.converter(stream)
-        parts = states.reshape(-1, states.shape[-1]).to(self.bounds.device).split(DECODE_ROWS)
-        rows = torch.cat([converter.inverse(self.reconstruct(part, stream)) for part in parts])
-        return rows.reshape(*states.shape[:-1], *self.description.streams[stream].shape)
+    def output(self, states: Tensor, actions: Tensor | None = None) -> Tensor:
+        """The coordinates [..., Q] of states [..., D], under the actions applied from them on.
 
-    def converter(self, stream: int) -> nn.Module:
-        """Takes a stream to the decoder's size and units. Its `inverse` takes it back."""
-        if self.description.streams[stream].kind == "vector":
-            return self.encoder.preparers[stream]
-        return self.decoders[str(stream)].get_submodule("frames")
+        Only a layout with feedthrough reads the actions. Without them it gives its best guess.
+        """
+        reads = actions is not None and self.layout.feedthrough
+        return self.layout.output(states, self.actions(actions) if reads else None)
+
+    def output_along(self, states: Tensor, actions: Tensor) -> Tensor:
+        """[B, H, Q], for what `unroll` made of `actions` [B, H, m]. The last action is held."""
+        if not self.layout.feedthrough:
+            return self.output(states)
+        return self.output(states, torch.cat([actions[:, 1:], actions[:, -1:]], 1))
+
+    def restore(self, codes: Tensor, stream: int) -> Tensor:
+        """Coordinates [..., Q] -> one stream [..., *shape] as recorded. NaN passes through."""
+        assert codes.shape[-1] == self.spec.coordinates, "a state must pass through `output`"
+        decoder, own = self.decoder_of(stream), codes[..., self.coordinates_of(stream)]
+        rows = own.reshape(-1, own.shape[-1]).to(self.device)
+        parts = rows.split(DECODE_ROWS) if stream in self.learned_streams else [rows]
+        restored = torch.cat([decoder.restore(decoder(part)) for part in parts])
+        return restored.reshape(*codes.shape[:-1], *self.description.streams[stream].shape)

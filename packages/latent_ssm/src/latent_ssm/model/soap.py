@@ -12,6 +12,16 @@ from torch import Tensor, nn
 BETAS = (0.95, 0.99)
 EPSILON = 1e-12
 REFRESH_STEPS = 20
+POWER_ITERATIONS = 3
+
+
+def iterated_basis(covariance: Tensor, basis: Tensor) -> Tensor:
+    """`basis`, turned towards the eigenvectors. Unlike `eigh`, this never waits for a GPU."""
+    for _ in range(POWER_ITERATIONS):
+        stretched = covariance @ basis
+        order = (basis * stretched).sum(0).argsort(descending=True)
+        basis = torch.linalg.qr(stretched[:, order])[0]
+    return basis
 
 
 class Soap:
@@ -23,7 +33,9 @@ class Soap:
 
     def __init__(self, parameters: Iterable[nn.Parameter], max_side: int = 256) -> None:
         self.parameters = [p for p in parameters if p.numel()]
-        self.mean = [p.new_zeros(len(p), p[0].numel()) for p in self.parameters]
+        self.mean = [
+            p.new_zeros(p.shape).view(len(p) if p.ndim else 1, -1) for p in self.parameters
+        ]
         self.square = [torch.zeros_like(mean) for mean in self.mean]  # in the eigenbasis
         self.covariances: dict[tuple[int, int], Tensor] = {}  # by (parameter, axis)
         self.bases: dict[tuple[int, int], Tensor] = {}
@@ -51,10 +63,13 @@ class Soap:
 
     def _refresh_bases(self) -> None:
         for (index, axis), basis in self.bases.items():
-            covariance = self.covariances[index, axis].cpu()  # small, and MPS has no eigh
-            covariance = covariance / covariance.trace().clamp(min=1e-30)
-            # The ridge keeps LAPACK off denormal numbers when an input never varies.
-            fresh = torch.linalg.eigh(covariance + 1e-9 * torch.eye(len(basis)))[1].to(basis)
+            covariance = self.covariances[index, axis]
+            covariance = covariance / covariance.diagonal().sum().clamp(min=1e-30)
+            covariance.diagonal().add_(1e-9)  # no denormal numbers if an input never varies
+            if basis.is_cuda:
+                fresh = iterated_basis(covariance, basis)
+            else:
+                fresh = torch.linalg.eigh(covariance.cpu())[1].to(basis)  # MPS has no eigh
             # Carry the second moments over as if they were independent variances.
             overlap, square = (fresh.T @ basis).square(), self.square[index]
             square.copy_(overlap @ square if axis == 0 else square @ overlap.T)

@@ -5,14 +5,14 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-Field = Callable[[Tensor], Tensor]  # states as columns [D, B] -> their rates of change
+Rate = Callable[[Tensor], Tensor]  # states as columns [D, B] -> their rates of change
 
 
-def euler(field: Field, state: Tensor, dt: Tensor) -> Tensor:
+def euler(field: Rate, state: Tensor, dt: Tensor) -> Tensor:
     return state.addcmul(field(state), dt)
 
 
-def rk4(field: Field, state: Tensor, dt: Tensor) -> Tensor:
+def rk4(field: Rate, state: Tensor, dt: Tensor) -> Tensor:
     """The classical fourth-order Runge-Kutta step."""
     k1 = field(state)
     k2 = field(state.addcmul(k1, dt, value=0.5))
@@ -24,7 +24,7 @@ def rk4(field: Field, state: Tensor, dt: Tensor) -> Tensor:
 FIXED_STEP = {"euler": euler, "rk4": rk4}
 
 
-def integrate(field: Field, state: Tensor, dt: Tensor, solver: str, substeps: int = 1) -> Tensor:
+def integrate(field: Rate, state: Tensor, dt: Tensor, solver: str, substeps: int = 1) -> Tensor:
     """The states [D, B] after `dt` [B]. Adaptive solvers choose their own substeps."""
     if solver in FIXED_STEP:
         part = dt / substeps

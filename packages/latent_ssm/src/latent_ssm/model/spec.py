@@ -1,45 +1,76 @@
-"""The sizes of one model: the config with every open choice settled by the data."""
+"""What `identify` makes of the data: plain values, from which `build` makes the model."""
 
 from typing import Annotated, Literal
 
-from pydantic import Field
+import numpy as np
+from pydantic import ConfigDict, Field, JsonValue
 
-from latent_ssm.config import Settings, Solver
+from latent_ssm.config import Config, Settings, Solver, Stage
+from latent_ssm.data.description import Description
 
 Size = Annotated[int, Field(ge=0, le=8192)]
+Arrays = dict[str, np.ndarray]
 
 
-class StreamEncoding(Settings):
-    """How one observation stream becomes coordinates."""
+class Part(Settings):
+    """A registered class, and the keywords of its constructor."""
 
-    kind: Literal["sensors", "moments", "custom"]
+    kind: str
+    settings: dict[str, JsonValue] = {}
+
+
+class EncoderPart(Part):
+    streams: tuple[int, ...]  # of the description
     coordinates: Size
-    features: Size = 0  # numbers that the learned head takes
-    masks_background: bool = False
-    pixel_noise: float = 0.0  # left in the frames after any mask, on a scale of 0 to 1
 
 
-class Architecture(Settings):
-    encoder: Literal["coordinates", "paper"]
-    field: Literal["structured", "paper"]
-    streams: tuple[StreamEncoding, ...]  # empty for the paper's encoder, which takes all at once
-    coordinates: Size  # the leading numbers of the state, which observations give directly
-    hidden_states: Size
-    knots: Size  # observations of the history that are read
-    stride: int = Field(ge=1, le=100_000)  # the most observations from one knot to the next
+class Guess(Settings):
+    """A choice that was made from the data."""
+
+    setting: str  # the key of `Config` that overrides it
+    choice: str
+    reason: str
+
+
+class Timing(Settings):
+    """A state is read from `lags` observations, each a stride after the last."""
+
     dt: float = Field(gt=0)  # usual seconds between observations
-    knot_dt: float = Field(gt=0)  # usual seconds between knots
+    stride_dt: float = Field(gt=0)  # usual seconds in a stride
+    stride: int = Field(ge=1, le=100_000)  # observations in a stride of the fastest recording
+    lags: Size
     uneven: bool
-    width: Size
-    plain: bool  # whether the default field and observer go without products
-    solver: Solver
-    substeps: int = Field(ge=1, le=64)  # solver steps in knot_dt
-    decoder: bool
-
-    @property
-    def state_size(self) -> int:
-        return self.coordinates * (1 if self.encoder == "paper" else 2) + self.hidden_states
 
     @property
     def history(self) -> int:
-        return (self.knots - 1) * self.stride + 1
+        return (self.lags - 1) * self.stride + 1
+
+
+class Spec(Settings):
+    model_config = ConfigDict(arbitrary_types_allowed=True)
+
+    config: Config
+    description: Description
+    timing: Timing
+    encoders: tuple[EncoderPart, ...]
+    layout: Part
+    field: Part
+    decoders: tuple[Part | None, ...]  # for each stream
+    solver: Solver
+    substeps: int = Field(ge=1, le=64)  # solver steps in a stride
+    input_dtype: Literal["float32", "float64"] = "float32"
+    stages: tuple[Stage, ...] = ()  # the config's, as they suit this model
+    guesses: tuple[Guess, ...] = ()
+    findings: dict[str, JsonValue] = {}  # figures behind the guesses, for the report
+    # Starting values by their names in the state dict. A run stores the weights instead.
+    calibration: Arrays = Field(default={}, exclude=True, repr=False)
+    # By "encoder.name": a sample of the data that holds an encoder near its start in training.
+    anchors: Arrays = Field(default={}, exclude=True, repr=False)
+
+    @property
+    def coordinates(self) -> int:
+        return sum(part.coordinates for part in self.encoders)
+
+    @property
+    def needs_float64(self) -> bool:
+        return "float64" in (self.input_dtype, *(s.dtype for s in self.description.streams))

@@ -49,7 +49,7 @@ def write_report(
             simulation_scores=simulation_table(result),
             examples=[_pictures(example) for example in result.examples],
             simulations=_simulations(result.simulation) if result.simulation else [],
-            portraits=_portrait_axes(model),
+            portraits=model.layout.portraits(),
             dynamics=_dynamics(model),
             summary=[line for line in summarise_run(model) if line[0] not in ("Data", "")],
         )
@@ -97,20 +97,9 @@ def _simulations(simulation: Simulation) -> list[dict[str, Any]]:
     ]
 
 
-def _portrait_axes(model: LatentSSM) -> list[tuple[int, int, str]]:
-    plan, pairs = model.architecture, []
-    if plan.coordinates > 1:
-        pairs.append((0, 1, "The first two coordinates. An angle that goes round makes a loop."))
-    if plan.encoder != "paper":
-        pairs.append((0, plan.coordinates, "The first coordinate and its rate of change."))
-    elif plan.coordinates > 3:
-        pairs.append((2, 3, "The next two coordinates."))
-    return pairs
-
-
 def _dynamics(model: LatentSSM) -> dict[str, Any]:
     """The analysis of the field, or why there is none. No model goes without its report for it."""
-    if model.architecture.solver == "discrete":
+    if model.spec.solver == "discrete":
         return {"problem": "the discrete predictor has no continuous-time field"}
     try:
         analysis = analyse(model)
@@ -133,7 +122,7 @@ def _place(model: LatentSSM, state: np.ndarray) -> str:
     """A state in the user's own terms where there are any."""
     values: dict[str, Any] = {} if model.readout is None else model.read_labels(state)
     for index in model.decodable("vector"):
-        readings = model.restore(torch.from_numpy(state).float(), index).tolist()
+        readings = model.restore(model.output(torch.from_numpy(state).float()), index).tolist()
         values |= zip(model.description.streams[index].column_names, readings, strict=True)
     values = values or {f"state {i}": value for i, value in enumerate(state)}
     named = list(values.items())[:MOST_CHARTS]

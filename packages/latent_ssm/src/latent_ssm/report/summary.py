@@ -10,7 +10,7 @@ MOST_ROWS = 40
 
 def summarise_run(model: LatentSSM) -> list[tuple[str, str]]:
     """Headings, and what the run has under each."""
-    plan, description, metrics = model.architecture, model.description, model.metrics
+    plan, description, metrics = model.spec, model.description, model.metrics
     lines = [
         ("Preset", f"{model.config.preset}, seed {model.config.seed}"),
         ("State", f"{model.state_size} numbers, from {model.history} observations"),
@@ -35,7 +35,9 @@ def summarise_run(model: LatentSSM) -> list[tuple[str, str]]:
         done = f"{metrics['steps']:,} steps in {metrics['seconds']:g} s on {metrics['device']}"
         stopped = metrics.get("stopped_early")
         lines.append(("Training", done + (f"; ended early because {stopped}" if stopped else "")))
-    return lines + [("" if i else "Data", file) for i, file in enumerate(model.record.data_files)]
+    for i, guess in enumerate(model.spec.guesses):
+        lines.append(("" if i else "Guesses", f"{guess.setting}: {guess.choice}. {guess.reason}"))
+    return lines + [("" if i else "Data", file) for i, file in enumerate(model.spec.data_files)]
 
 
 def error_table(result: Evaluation) -> Table:

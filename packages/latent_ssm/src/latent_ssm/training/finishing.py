@@ -1,18 +1,20 @@
 """After the last stage: refuse a collapsed model, and keep what its users need from the data."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from latent_ssm.config import Stage
+from latent_ssm.data.trajectories import Trajectories
 from latent_ssm.errors import TrainingError
 from latent_ssm.model.api import LatentSSM
+from latent_ssm.model.reading import action_vectors
 from latent_ssm.model.readout import Readout
 from latent_ssm.training.feed import Feed
-from latent_ssm.training.objective import Objective
 
 KEPT_STATES = 4096
 KEPT_WINDOWS = 64
-SENSOR_MARGIN = 1e4  # in ranges of the data: it only keeps forecasts finite
+FINE_TUNING_RATE = 0.2  # of a learning rate that starts from nothing
 COLLAPSED = 1e-3  # spread of the coordinates; a healthy model's is 0.1 or more
 
 
@@ -23,46 +25,64 @@ def _frozen(horizon: int) -> Stage:
 
 
 @torch.no_grad()
-def finish(objective: Objective, training: Feed, validation: Feed, readout_steps: int) -> None:
-    model, knots = objective.model, objective.model.architecture.knots
+def finish(model: LatentSSM, training: Feed, validation: Feed, readout_steps: int) -> None:
+    """A model that was trained before keeps its reach: the ranges are joined with the new ones."""
     validation.start(_frozen(60))
     validation.refresh(0)
     held = validation.spread(KEPT_WINDOWS)
     training.start(_frozen(1))
     training.refresh(0)
-    batch = training.spread(20_000)
+    batch, pool, lags = training.spread(20_000), training.pool, model.timing.lags
     assert batch.codes is not None
     assert held.codes is not None
-    states = objective.states(batch, batch.codes, slice(0, 1))[:, 0].cpu()
+    assert pool.codes is not None
+    states = model.observe_along(batch.codes, batch.actions, batch.dts, slice(0, 1))[:, 0].cpu()
     _refuse_collapse(states, batch.codes)
+    if training.data.description.labels:
+        rows = pool.data.rows[pool.rows(batch.starts, lags)[:, -1].cpu().numpy()]
+        _fit_readout(model, training.data, states, rows, readout_steps)
+
+    actions, codes = batch.actions[:, lags - 1].cpu(), pool.codes[pool.starts(model.span)]
+    if model.samples:
+        states = torch.cat([model.samples["states"], states])
+        actions = torch.cat([model.samples["actions"], actions])
+        codes = torch.cat([model.code_range, codes])
+        applied = action_vectors(training.data, training.data.window_starts(2))
+        model.action_low.copy_(applied.amin(0).minimum(model.action_low.cpu()))
+        model.action_high.copy_(applied.amax(0).maximum(model.action_high.cpu()))
+    model.code_range.copy_(torch.stack(codes.aminmax(dim=0)))
     model.bounds.copy_(_bounds(model, states).clamp(*model.sensor_limits()))
     kept = slice(None, None, -(-len(states) // KEPT_STATES))
     model.samples = {
         "states": states[kept].clone(),
-        "actions": batch.actions[kept, knots - 1].cpu(),
+        "actions": actions[kept].clone(),
         "validation_codes": held.codes.cpu(),
         "validation_actions": held.actions.cpu(),
         "validation_dts": held.dts.cpu(),
     }
-    if model.description.labels:
-        pool = training.pool
-        rows = pool.data.rows[pool.rows(batch.starts, knots)[:, -1].cpu().numpy()]
-        readout = Readout(model.state_size, [label.period for label in model.description.labels])
-        labels = torch.from_numpy(pool.data.labels[rows])
-        model.keep_readout(readout.fit(states, labels, readout_steps))
+
+
+def _fit_readout(
+    model: LatentSSM, data: Trajectories, states: Tensor, rows: np.ndarray, steps: int
+) -> None:
+    labels, values = data.description.labels, torch.from_numpy(data.labels[rows])
+    names, known = ([label.name for label in each] for each in (labels, model.description.labels))
+    if model.readout is not None and names == known:
+        model.readout.refine(states, values, steps, FINE_TUNING_RATE)
+    else:
+        model.revise(description=model.description.model_copy(update={"labels": labels}))
+        readout = Readout(model.state_size, [label.period for label in labels])
+        model.keep_readout(readout.fit(states, values, steps))
 
 
 def _bounds(model: LatentSSM, states: Tensor) -> Tensor:
-    """[2, D]. A picture shows nothing beyond the coordinates seen, but a sensor may well."""
-    low, high = states.amin(0), states.amax(0)
-    margin = torch.full_like(low, SENSOR_MARGIN)
+    """[2, D]"""
+    learned = torch.zeros(model.spec.coordinates, dtype=torch.bool)
     for stream in model.learned_streams:
-        where = torch.tensor(model.coordinates_of(stream))
-        margin[where] = 0.25
-        if model.observer is not None:
-            margin[where + model.architecture.coordinates] = 0.5  # their velocities
-    room = margin * (high - low).clamp(min=model.encoder.spread)
-    return torch.stack([low - room, high + room])
+        learned[model.coordinates_of(stream)] = True
+    low, high = states.aminmax(dim=0)
+    margin = model.layout.margins(learned) * (high - low).clamp(min=model.layout.spread)
+    return torch.stack([low - margin, high + margin])
 
 
 def _refuse_collapse(states: Tensor, codes: Tensor) -> None:

@@ -1,7 +1,7 @@
 """The one training loop: stages, validation, the best model, recovery and checkpoints."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -9,16 +9,16 @@ import torch
 from torch import Tensor
 
 from latent_ssm.config import Stage
-from latent_ssm.errors import RunError
-from latent_ssm.model import storage
-from latent_ssm.model.soap import Soap
-from latent_ssm.model.solvers import FIXED_STEP
+from latent_ssm.model.api import LatentSSM
+from latent_ssm.model.storage import under_prefix, with_prefix
 from latent_ssm.training import parallel
+from latent_ssm.training.checkpoints import Checkpoint
 from latent_ssm.training.feed import Feed
 from latent_ssm.training.objective import Objective
-from latent_ssm.training.progress import Reporter
-from latent_ssm.training.schedule import Position, Schedule, fitted_to
-from latent_ssm.training.stepping import Graphed, Step, make_step
+from latent_ssm.training.optimisers.base import OPTIMISERS, Optimiser
+from latent_ssm.training.optimisers.first_order import can_capture
+from latent_ssm.training.schedule import Schedule
+from latent_ssm.training.session import Session
 
 CHECKS_PER_STAGE = 20
 LEAST_WINDOWS = 4  # end to end, in validation data that chooses among checkpoints
@@ -26,66 +26,64 @@ MOST_RECOVERIES = 4
 DIVERGED = 5.0  # forecasts this many times worse than holding still
 PARTING_DECODER_STEPS = 300
 DECODER_SAMPLE = 2000
-SERIAL_VALUES = 128 * 256  # in one layer's output for a batch
+SERIAL_VALUES = 256 * 256  # in the widest layer's output for a batch
+INTERRUPTED = "it was interrupted"
 
 
 class Trainer:
     def __init__(
         self,
-        objective: Objective,
+        model: LatentSSM,
         feeds: tuple[Feed, Feed],
-        started: float,
-        reporter: Reporter,
-        folder: Path | None,
+        stages: Sequence[Stage],
+        session: Session,
+        folder: Path | None = None,
     ) -> None:
-        self.objective, self.model, self.config = objective, objective.model, objective.model.config
+        self.model, self.config, self.objective = model, model.config, Objective(model)
+        parallel.copy_from_first(self.objective.state_dict().values())
         self.training, self.validation = feeds
-        self.reporter, self.folder = reporter, folder
-        stages = [
-            stage if self.model.learned_streams else fitted_to(stage, self.training.data.steps)
-            for stage in self.config.stages
-            if objective.parameters_of(stage) and objective.weights_of(stage)
+        self.session, self.reporter, self.folder = session, session.reporter, folder
+        useful = [
+            s for s in stages if self.objective.parameters_of(s) and self.objective.weights_of(s)
         ]
-        self.schedule = Schedule(self.config, stages, started)
+        self.schedule = Schedule(self.config, useful, session.started)
         self.best = self._weights()
         self.saved_optimiser: dict[str, Tensor] = {}
         self.stopped: str | None = None  # why training ended early, if it did
-        self.graphed = self.model.device.type == "cuda" and self.config.cuda_graphs
-        capturable = self.config.solver in (*FIXED_STEP, "discrete") and parallel.size() == 1
-        if self.graphed and not capturable:
-            self.graphed = False
-            reporter.say("CUDA graphs are off: they need one process and a fixed-step solver.")
+        if model.device.type == "cuda" and self.config.cuda_graphs and not can_capture(model.spec):
+            self.reporter.say("CUDA graphs are off: they need one process and a fixed-step solver.")
 
     def _weights(self) -> dict[str, Tensor]:
         return {name: tensor.clone() for name, tensor in self.objective.state_dict().items()}
 
-    def run(self, interrupted: Callable[[], bool]) -> None:
-        """Train to the end of the budget, or until `interrupted`, and leave the best weights."""
+    def run(self) -> None:
+        """Train to the end of the budget, or until interrupted, and leave the best weights."""
         schedule, at = self.schedule, self.schedule.at
         while at.stage < len(schedule.stages) and self.stopped is None:
             with self._threads_for(schedule.stages[at.stage]):
-                self._run_stage(schedule.stages[at.stage], interrupted)
+                self._run_stage(schedule.stages[at.stage])
             schedule.end_stage()
         # A run cut short still needs a decoder to be of use. No checkpoint sees these steps.
         self.folder = None
         while at.stage < len(schedule.stages):
             if "decoder" in schedule.stages[at.stage].trains:
-                self._run_stage(schedule.stages[at.stage], lambda: False, PARTING_DECODER_STEPS)
+                self._run_stage(schedule.stages[at.stage], PARTING_DECODER_STEPS)
             schedule.end_stage()
 
     @contextmanager
     def _threads_for(self, stage: Stage) -> Iterator[None]:
         """One thread for small MLPs: more would only wait for each other."""
-        plan, threads = self.model.architecture, torch.get_num_threads()
-        built_in = plan.streams and all(stream.kind != "custom" for stream in plan.streams)
-        small = stage.horizon and built_in and plan.width * stage.batch_size <= SERIAL_VALUES
+        heavy = any(encoder.heavy for encoder in self.model.each_encoder)
+        widest = max((len(p) for p in self.model.field.parameters() if p.ndim), default=0)
+        small = stage.horizon and not heavy and widest * stage.batch_size <= SERIAL_VALUES
+        threads = torch.get_num_threads()
         torch.set_num_threads(1 if small else threads)
         try:
             yield
         finally:
             torch.set_num_threads(threads)
 
-    def _run_stage(self, stage: Stage, interrupted: Callable[[], bool], steps: int = 0) -> None:
+    def _run_stage(self, stage: Stage, steps: int = 0) -> None:
         schedule, at, feed = self.schedule, self.schedule.at, self.training
         self.objective.eval()
         feed.start(stage)
@@ -98,22 +96,20 @@ class Trainer:
                 self._start_decoders()
         if steps:
             at.stage_steps, at.stage_seconds = steps, math.inf
-        step: Step | None = None
-        saved_at = at.seconds
-        while schedule.stage_done < 1:
-            if feed.refresh(at.step) or step is None:
-                step = make_step(self.objective, optimiser, feed.pool, stage, feed.knots)
-                step = Graphed(step) if self.graphed else step
+        saved_at, fresh = at.seconds, True
+        while schedule.stage_done < 1 and not optimiser.converged:
+            if feed.refresh(at.step) or fresh:
+                optimiser.new_pool()
                 self._train_mode(stage)
             torch.default_generator.manual_seed(hash((self.config.seed, at.step, parallel.rank())))
-            optimiser.prepare(at.optimiser_step, schedule.learning_rate)
-            terms = step(feed.draw(at.step))
+            terms, fresh = optimiser.step(schedule), False
             at.step, at.stage_step = at.step + 1, at.stage_step + 1
             at.optimiser_step += 1
-            at.seconds, stopping = parallel.largest(schedule.now(), interrupted())
-            if schedule.stage_done * CHECKS_PER_STAGE >= at.checks + 1:
+            signalled = bool(self.session.signals) and not steps
+            at.seconds, stopping = parallel.largest(schedule.now(), signalled)
+            if schedule.stage_done * CHECKS_PER_STAGE >= at.checks + 1 or optimiser.converged:
                 if not self._check(stage, terms):
-                    optimiser, step = self._optimiser(stage), None
+                    optimiser, fresh = self._optimiser(stage), True
                     at.optimiser_step = 0
                 if at.recoveries > MOST_RECOVERIES and not steps:
                     self.stopped = (
@@ -125,7 +121,7 @@ class Trainer:
                 self._save_checkpoint(optimiser)
                 saved_at = at.seconds
             if stopping:
-                self.stopped = "it was interrupted"
+                self.stopped = INTERRUPTED
                 self._check(stage, terms)
                 break
         self.objective.eval().load_state_dict(self.best)
@@ -134,13 +130,14 @@ class Trainer:
         at = self.schedule.at
         torch.default_generator.manual_seed(self.config.seed)
         self.training.refresh(at.step)
-        self.objective.start_decoders(self.training.spread(DECODER_SAMPLE))
+        if not self.model.metrics.get("steps"):  # a trained one goes on from where it is
+            self.objective.start_decoders(self.training.spread(DECODER_SAMPLE))
         parallel.copy_from_first(self.model.decoders.state_dict().values())
         at.best, self.best = math.inf, self._weights()  # its error is in other units
 
-    def _optimiser(self, stage: Stage) -> Soap:
-        side = 256 if self.config.optimiser == "soap" else 0
-        optimiser = Soap(self.objective.parameters_of(stage), side)
+    def _optimiser(self, stage: Stage) -> Optimiser:
+        kind = OPTIMISERS[stage.optimiser or self.config.optimiser]
+        optimiser = kind(self.objective, stage, self.training)
         for name, tensor in self.saved_optimiser.items():
             optimiser.state()[name].copy_(tensor)
         self.saved_optimiser = {}
@@ -155,7 +152,7 @@ class Trainer:
         self.validation.refresh(0)
 
     def _train_mode(self, stage: Stage) -> None:
-        self.model.encoder.train("encoder" in stage.trains)
+        self.model.encoders.train("encoder" in stage.trains)
         self.model.field.train()
 
     def _check(self, stage: Stage, terms: dict[str, Tensor]) -> bool:
@@ -163,7 +160,7 @@ class Trainer:
         schedule, at = self.schedule, self.schedule.at
         at.checks = int(schedule.stage_done * CHECKS_PER_STAGE)
         self.objective.eval()
-        parallel.copy_from_first(self.model.encoder.buffers())  # BatchNorm's statistics
+        parallel.copy_from_first(self.model.encoders.buffers())  # BatchNorm's statistics
         judged = bool(stage.horizon) or "decoder" in stage.trains
         score = self.objective.score(self.validation.spread()) if judged else 0.0
         (score,) = parallel.largest(score if math.isfinite(score) else math.inf)
@@ -196,8 +193,8 @@ class Trainer:
 
     def _validation_is_short(self) -> bool:
         """A few forecasts favour a checkpoint by chance, and the last is then the better guess."""
-        plan, feed = self.model.architecture, self.validation
-        return feed.data.steps * plan.dt < LEAST_WINDOWS * feed.knots * plan.knot_dt
+        timing, feed = self.model.timing, self.validation
+        return feed.data.steps * timing.dt < LEAST_WINDOWS * feed.length * timing.stride_dt
 
     @staticmethod
     def _worse_than_start(values: dict[str, float]) -> bool:
@@ -206,30 +203,16 @@ class Trainer:
         """
         return values.get("forecast", math.inf) > 0 and values.get("invariance", math.inf) > 100
 
-    def _save_checkpoint(self, optimiser: Soap) -> None:
-        if self.folder is None or parallel.rank():
-            return
-        groups = {
-            "now": self.objective.state_dict(),
-            "best": self.best,
-            "optimiser": optimiser.state(),
-        }
-        tensors = {
-            k: v for name, g in groups.items() for k, v in storage.with_prefix(name, g).items()
-        }
-        metadata = {
-            "record": self.model.record.model_dump_json(),
-            "position": self.schedule.at.model_dump_json(),
-        }
-        storage.write_files(self.folder, {storage.CHECKPOINT: storage.pack(tensors, metadata)})
+    def _save_checkpoint(self, optimiser: Optimiser) -> None:
+        if self.folder is not None and not parallel.rank():
+            tensors = self.objective.heads.state_dict(prefix="heads.")
+            tensors |= with_prefix("best", self.best) | with_prefix("optimiser", optimiser.state())
+            Checkpoint(self.model.stored(), tensors, self.schedule.at).write(self.folder)
 
-    def resume(self, path: Path) -> None:
-        tensors, metadata = storage.read_tensors(path)
-        saved, record = storage.parse_record(metadata.get("record", ""), path), self.model.record
-        if (saved.trained_parts, saved.architecture) != (record.trained_parts, record.architecture):
-            raise RunError(f"{path} was trained on other data. Resume with the same data.")
-        self.objective.load_state_dict(storage.under_prefix("best", tensors))
-        self.best = self._weights()
-        self.objective.load_state_dict(storage.under_prefix("now", tensors))
-        self.saved_optimiser = storage.under_prefix("optimiser", tensors)
-        self.schedule.resume(Position.model_validate_json(metadata["position"]))
+    def resume(self, checkpoint: Checkpoint) -> None:
+        """The model holds the checkpoint's weights already."""
+        if checkpoint.position is not None:
+            self.objective.heads.load_state_dict(under_prefix("heads", checkpoint.loop))
+            self.best = under_prefix("best", checkpoint.loop)
+            self.saved_optimiser = under_prefix("optimiser", checkpoint.loop)
+            self.schedule.resume(checkpoint.position)

@@ -14,11 +14,11 @@ from torch import Tensor
 
 
 @contextmanager
-def process_group() -> Iterator[None]:
+def process_group(device: torch.device) -> Iterator[None]:
     """Join the group that torchrun's variables describe, unless the caller has done so."""
     joins = int(os.environ.get("WORLD_SIZE", "1")) > 1 and size() == 1
     if joins:
-        dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
+        dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
     try:
         yield
     finally:

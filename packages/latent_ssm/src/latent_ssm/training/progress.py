@@ -2,12 +2,13 @@
 
 from pathlib import Path
 from types import TracebackType
-from typing import Any, Self
+from typing import Self
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 from latent_ssm.errors import import_extra
+from latent_ssm.files import Json
 
 
 class Reporter:
@@ -49,7 +50,7 @@ class Reporter:
     def say(self, message: str) -> None:
         self.console.print(message, soft_wrap=True)
 
-    def update(self, point: dict[str, Any], done: float, seconds_left: float) -> None:
+    def update(self, point: Json, done: float, seconds_left: float) -> None:
         """`point` is one entry of the learning curves, and `done` the share of all training."""
         minutes, seconds = divmod(round(max(0, seconds_left)), 60)
         more = f"{done:4.0%}  {minutes}:{seconds:02} left"

@@ -1,36 +1,32 @@
-"""`train`: from `Trajectories` to a trained, and optionally saved, model."""
+"""`train`: `identify`, `build` and `fit` in turn, and the run folder around them."""
 
-import signal
-import threading
-import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import copy
+import os
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from pathlib import Path
-
-import numpy as np
-import torch
 
 from latent_ssm.config import Config
 from latent_ssm.data import splits
 from latent_ssm.data.trajectories import Trajectories
-from latent_ssm.errors import ConfigError, DataError, RunError
+from latent_ssm.errors import ConfigError, DataError, RunError, TrainingError
 from latent_ssm.files import StrPath, remove_partials
 from latent_ssm.model import storage
-from latent_ssm.model.api import Encoders, LatentSSM, encoders_by_stream, load
-from latent_ssm.model.devices import pick_device
-from latent_ssm.training import parallel
-from latent_ssm.training.feed import Feed
-from latent_ssm.training.finishing import finish
-from latent_ssm.training.loop import Trainer
-from latent_ssm.training.objective import Objective
-from latent_ssm.training.progress import Reporter
-from latent_ssm.training.survey import LEAST_KNOTS, survey
+from latent_ssm.model.api import LatentSSM
+from latent_ssm.model.building import Encoders, build, encoders_by_stream, load, restore
+from latent_ssm.training.checkpoints import read_checkpoint
+from latent_ssm.training.feed import split
+from latent_ssm.training.fit import fit_in, is_trained, settings_for
+from latent_ssm.training.loop import INTERRUPTED
+from latent_ssm.training.session import session_for
+from latent_ssm.training.trials import identify_in
 
 
 def train(
     data: Trajectories,
     config: Config | None = None,
     *,
+    start: LatentSSM | None = None,
     encoder: Encoders = None,
     out: StrPath | None = None,
     resume: bool = False,
@@ -41,110 +37,76 @@ def train(
     """Learn a model of `data`. Labels are read only afterwards, to fit the readout.
 
     With `out`, the run is checkpointed and saved in that folder, and `resume` continues it.
-    Ctrl-C ends training early and returns the best model so far. `encoder` is the user's own
-    module from a batch of observations to features, or a dict of them by stream. `data_files` is
-    noted in the run, for commands that are later given no data.
+    Ctrl-C ends training early and returns the best model so far. `start` is a trained model, a
+    copy of which is adapted to `data`. `encoder` is the user's own module from a batch of
+    observations to features, or a dict of them by stream. `data_files` is noted in the run, for
+    commands that are later given no data.
     """
-    started = time.monotonic()
+    folder = None if out is None else Path(out)
+    _check_arguments(data, config, start, encoder, folder, resume, overwrite)
+    writes = folder is not None and os.environ.get("RANK", "0") == "0"
+    with storage.claimed(folder) if folder and writes else nullcontext():
+        checkpoint = read_checkpoint(folder) if folder and resume else None
+        model: LatentSSM | None = None
+        if checkpoint is not None:
+            model = restore(checkpoint.model, encoder)
+            config = _same_job(model, is_trained(model), data, config, folder)
+        elif folder and resume and storage.has_model(folder):
+            model = load(folder, encoder)
+            _same_job(model, bool(model.metrics.get("fine_tuned")), data, config, folder)
+            return model
+        elif folder and not overwrite:
+            _refuse_a_run(folder)
+        if model is None and start is not None:
+            model, config = copy.deepcopy(start), settings_for(start.config, config)
+        config = config or Config()
+        own = encoders_by_stream(encoder, data.description).values()
+        with session_for(config, progress, folder, own) as session:
+            model = model or build(identify_in(session, data, config, encoder), encoder)
+            files = tuple(str(Path(file).resolve()) for file in data_files)
+            model.revise(data_files=files or (model.spec.data_files if checkpoint else ()))
+            fit_in(session, model, data, config, folder, checkpoint)
+            if folder and writes:
+                _save(model, folder, session.reporter.say)
+    return model
+
+
+def _check_arguments(
+    data: Trajectories,
+    config: Config | None,
+    start: LatentSSM | None,
+    encoder: Encoders,
+    folder: Path | None,
+    resume: bool,
+    overwrite: bool,
+) -> None:
     if not isinstance(data, Trajectories):
         raise DataError(
             f"data is a {type(data).__name__}; expected Trajectories, from load or from_arrays."
         )
-    folder = None if out is None else Path(out)
-    checkpoint, config = _check_folder(folder, config, resume, overwrite)
-    if folder is not None and resume and checkpoint is None and (folder / storage.CONFIG).exists():
-        return load(folder, encoder)  # it had finished
-    device = pick_device(config.device)
-    encoders = encoders_by_stream(encoder, [stream.name for stream in data.description.streams])
-    training, validation = _split(data, config)
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-
-    with (
-        parallel.process_group(),
-        torch.random.fork_rng(devices=[device] if device.type == "cuda" else []),
-        torch.enable_grad(),
-    ):
-        first = parallel.rank() == 0
-        logs = folder / "tensorboard" if folder and config.tensorboard and first else None
-        with Reporter(progress and first, logs) as reporter:
-            torch.manual_seed(config.seed)
-            rooms = [_room(part) for part in (training, validation)]
-            parts = splits.trained_parts(data, training)
-            model, anchors = survey(training, min(rooms), config, encoders, parts)
-            files = tuple(str(Path(file).resolve()) for file in data_files)
-            model.record = model.record.model_copy(update={"data_files": files})
-            objective = Objective(model.to(device), anchors)
-            parallel.copy_from_first(objective.state_dict().values())
-            reporter.say(
-                f"Training on {device} with {training.steps:,} steps, and {validation.steps:,} "
-                f"held out. The state has {model.state_size} numbers, from {model.history} "
-                "observations."
-            )
-            feeds = Feed(model, training, rooms[0]), Feed(model, validation, rooms[1], share=0.25)
-            trainer = Trainer(objective, feeds, started, reporter, folder)
-            if checkpoint is not None:
-                trainer.resume(checkpoint)
-            with _caught_signals() as signals:
-                trainer.run(lambda: bool(signals))
-                at = trainer.schedule.at
-                finish(objective, *feeds, readout_steps=int(np.clip(at.step, 100, 2000)))
-                model.metrics |= {
-                    "steps": at.step,
-                    "seconds": round(trainer.schedule.now(), 1),
-                    "device": device.type,
-                    "stopped_early": trainer.stopped,
-                    "recoveries": at.recoveries,
-                    "curves": at.curves,
-                }
-                (interrupted,) = parallel.largest(bool(signals))
-                if folder is not None and first:
-                    _save(model, folder, keep_checkpoint=bool(interrupted and trainer.stopped))
-            if trainer.stopped:
-                reporter.say(
-                    f"Training ended early because {trainer.stopped}. The best model is kept."
-                )
-    if signal.SIGTERM in signals:
-        raise SystemExit(128 + signal.SIGTERM)
-    return model.for_use()
-
-
-def _save(model: LatentSSM, folder: Path, keep_checkpoint: bool) -> None:
-    model.save(folder)
-    (folder / storage.REPORT).unlink(missing_ok=True)  # it showed the model that was replaced
-    remove_partials(folder / storage.CHECKPOINT)
-    if not keep_checkpoint:
-        (folder / storage.CHECKPOINT).unlink(missing_ok=True)
-
-
-def _check_folder(
-    folder: Path | None, config: Config | None, resume: bool, overwrite: bool
-) -> tuple[Path | None, Config]:
-    """The checkpoint to resume from, if any, and the config to train with."""
-    if folder is None:
-        if resume or (config is not None and config.tensorboard):
-            raise ConfigError("resume and tensorboard need a run folder: give `out`.")
-        return None, config or Config()
+    if folder is None and (resume or (config is not None and config.tensorboard)):
+        raise ConfigError("resume and tensorboard need a run folder: give `out`.")
     if resume and overwrite:
         raise ConfigError("Give either resume or overwrite, not both.")
-    if folder.exists() and not folder.is_dir():
-        raise RunError(f"{folder} is a file; expected a folder for the run.")
-    folder.mkdir(parents=True, exist_ok=True)  # fail now rather than after training
-    checkpoint = folder / storage.CHECKPOINT
-    taken = [name for name in storage.FILES if (folder / name).exists()]
-    if not (resume and taken):
-        if storage.CONFIG in taken:
-            storage.read_record(folder)  # even overwrite replaces only a run
-        if taken and not overwrite:
-            raise RunError(
-                f"{folder} already holds a run ({taken[0]}). Continue it with --resume, replace it "
-                "with --overwrite, or choose another folder with -o."
-            )
-        return None, config or Config()
-    saved = storage.record_to_resume(folder) or storage.read_record(
-        folder
-    )  # which says what is missing
-    config = config or saved.config
+    if start is not None and not isinstance(start, LatentSSM):
+        raise ConfigError(f"start is a {type(start).__name__}; expected a model, from load.")
+    if start is not None and encoder is not None and not resume:
+        raise ConfigError("The model in `start` brings its own parts: leave out `encoder`.")
+
+
+def _refuse_a_run(folder: Path) -> None:
+    if storage.has_model(folder) or (folder / storage.CHECKPOINT).exists():
+        raise RunError(
+            f"{folder} already holds a run. Continue it with --resume, replace it with "
+            "--overwrite, or choose another folder with -o."
+        )
+
+
+def _same_job(
+    saved: LatentSSM, tuned: bool, data: Trajectories, config: Config | None, folder: Path | None
+) -> Config:
+    """The config to resume with, once it and the data are known to be those of the `saved` run."""
+    config = settings_for(saved.config, config) if tuned else config or saved.config
     changed = [
         key for key, value in saved.config if key != "device" and getattr(config, key) != value
     ]
@@ -153,42 +115,37 @@ def _check_folder(
             f"The run in {folder} was started with other settings for {', '.join(changed)}. "
             "Resume with the same settings, or with none."
         )
-    return (checkpoint if checkpoint.exists() else None), config
+    training, _ = split(data, config, saved.history if tuned else 0)
+    parts, known = splits.trained_parts(data, training).items(), saved.spec.trained_parts.items()
+    if not (all(part in known for part in parts) and (tuned or len(parts) == len(known))):
+        raise RunError(
+            f"The run in {folder} was trained on other data. Resume with the same data, or adapt "
+            "it to this with --from and another folder."
+        )
+    return config
 
 
-def _split(data: Trajectories, config: Config) -> tuple[Trajectories, Trajectories]:
-    least = max(3, (config.history or LEAST_KNOTS) * (config.stride or 1) + 1)
-    whole = splits.split_at_gaps(data)
-    if len(whole) and whole.lengths.max() >= least:
-        training, validation = splits.split(whole, config.validation_fraction, least)
-        if len(training) and len(validation):
-            return training, validation
-    raise DataError(
-        f"The episodes are too short: the longest has {whole.lengths.max(initial=0)} observations. "
-        f"Training needs two episodes of {least}, or one of {2 * least}."
-    )
+def _save(model: LatentSSM, folder: Path, say: Callable[[str], None]) -> None:
+    """Only a finished training replaces another run."""
+    stopped = model.metrics["stopped_early"]
+    if stopped and storage.has_model(folder) and not _is_earlier_part(model, folder):
+        kept = f"The run that was in {folder} is kept, since only a finished one replaces it."
+        if stopped == INTERRUPTED:
+            say(kept)
+            return
+        (folder / storage.CHECKPOINT).unlink(missing_ok=True)
+        raise TrainingError(f"Training ended early because {stopped}. {kept}")
+    storage.write_model(folder, model.stored())
+    remove_partials(folder / storage.CHECKPOINT)
+    if stopped != INTERRUPTED:
+        (folder / storage.CHECKPOINT).unlink(missing_ok=True)
 
 
-def _room(data: Trajectories) -> int:
-    """The observations that a window may take, leaving a choice of windows in most of the data."""
-    typical = int(np.median(np.repeat(data.lengths, data.lengths)))
-    return min(typical, max(3 * typical // 4, 2 * LEAST_KNOTS))
-
-
-@contextmanager
-def _caught_signals() -> Iterator[list[int]]:
-    """Note Ctrl-C and SIGTERM instead of dying. A second Ctrl-C acts as usual."""
-    caught: list[int] = []
-    on_main_thread = threading.current_thread() is threading.main_thread()
-
-    def note(number: int, frame: object) -> None:
-        caught.append(number)
-        signal.signal(signal.SIGINT, previous[signal.SIGINT])
-
-    numbers = (signal.SIGINT, signal.SIGTERM) if on_main_thread else ()
-    previous = {number: signal.signal(number, note) for number in numbers}
+def _is_earlier_part(model: LatentSSM, folder: Path) -> bool:
+    """Whether the model in `folder` is this same training, from when it was last interrupted."""
     try:
-        yield caught
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
+        earlier = storage.read_model(folder).metrics
+    except RunError:
+        return False
+    curves = earlier.get("curves", [])[:1]
+    return earlier.get("stopped_early") == INTERRUPTED and curves == model.metrics["curves"][:1]

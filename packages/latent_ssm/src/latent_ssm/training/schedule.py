@@ -3,24 +3,14 @@
 import math
 import time
 from collections.abc import Sequence
-from typing import Any
 
 from pydantic import BaseModel
 
 from latent_ssm.config import Config, Stage
+from latent_ssm.files import Json
 
 WARM_UP_STEPS = 30
 LEAST_STAGE_STEPS = 500  # an epoch limit never cuts a stage shorter than this
-SCARCE_STEPS = 2000  # a shorter recording is soon learned by heart
-SCARCE_BATCH, SCARCE_EPOCHS = 12, 8
-
-
-def fitted_to(stage: Stage, steps: int) -> Stage:
-    """On a short sensor log, small batches and few passes give forecasts that carry over better."""
-    if steps >= SCARCE_STEPS or not stage.horizon or stage.epochs is None:
-        return stage
-    batch_size, epochs = min(stage.batch_size, SCARCE_BATCH), min(stage.epochs, SCARCE_EPOCHS)
-    return stage.model_copy(update={"batch_size": batch_size, "epochs": epochs})
 
 
 class Position(BaseModel, ser_json_inf_nan="constants"):
@@ -37,7 +27,7 @@ class Position(BaseModel, ser_json_inf_nan="constants"):
     checks: int = 0  # validations done in this stage
     best: float = math.inf
     recoveries: int = 0
-    curves: list[dict[str, Any]] = []
+    curves: list[Json] = []
 
 
 class Schedule:

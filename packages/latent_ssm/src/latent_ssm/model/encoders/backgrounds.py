@@ -7,14 +7,26 @@ mark that in single frames, and so also works on backgrounds that it has never s
 import math
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from latent_ssm.model.images import ForegroundMask
 from latent_ssm.model.soap import Soap
 
 MIN_EPISODES = 4
 STEPS = 300
 CROP = 32
+
+
+class ForegroundMask(nn.Sequential):
+    """Marks what looks like the moving parts. Its view is too narrow to memorise a background."""
+
+    def __init__(self, channels: int) -> None:
+        super().__init__(
+            nn.Conv2d(channels, 8, 3, padding=1, padding_mode="replicate"),
+            nn.ReLU(),
+            nn.Conv2d(8, 8, 3, padding=1),
+            nn.ReLU(),
+            nn.Conv2d(8, 1, 1),
+        )
 
 
 def pixel_noise(frames: Tensor) -> float:

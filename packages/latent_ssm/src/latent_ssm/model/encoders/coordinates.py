@@ -13,17 +13,16 @@ from torch import Tensor
 
 from latent_ssm.model.layers import ridge
 
-MOST_COORDINATES = 6
 FEATURES = 48
 SAMPLE = 3000
-BOLD = 0.03  # variance of a large pattern, as a share of the largest
+LARGE = 0.03  # variance of a large pattern, as a share of the largest
 RIDGES = (1.0, 0.03, 0.001)  # from large patterns in the picture to fine ones
 
 
 class Coordinates(NamedTuple):
     guess: Tensor  # [N, Q], of unit variance
-    news: Tensor  # [N, Q]: the part of each that the earlier ones leave unexplained
-    bold: Tensor  # []: whether all are large patterns in the picture, and so a guess to trust
+    residuals: Tensor  # [N, Q]: the part of each that the earlier ones leave unexplained
+    trusted: Tensor  # []: whether all are large patterns in the picture
     found: int  # how many the data asked for
 
 
@@ -72,16 +71,17 @@ def find_coordinates(features: Tensor, triples: Tensor, count: int | None = None
 
     `triples` are the rows that start three consecutive frames. `count` overrides the number found.
     """
-    features = features[:, :FEATURES].double()
+    features = features[:, : max(FEATURES, count or 0)].double()
     features = features - features.mean(0)
     rows = len(features)
     sample = torch.randperm(rows)[:SAMPLE]
     # Each further coordinate needs about twice the data to tell it from chance.
-    most = min(MOST_COORDINATES, max(2, round(math.log2(rows / 64))))
-    known, news = features[:, :0], features[:, :0]
+    most = min(features.shape[1], max(2, round(math.log2(rows / 64))))
+    known, residuals = features[:, :0], features[:, :0]
     left, signal = features, features.T @ features / rows
-    smooth_enough, found, bold = 0.0, None, []
-    while known.shape[1] < (count or most):
+    smooth_enough, found, large = 0.0, None, []
+    # The search goes on past `count`, to tell whether the data has more.
+    while known.shape[1] < max(count or 0, 0 if found else most):
         if known.shape[1]:
             left = _unexplained(features, known, sample)
             signal = _scatter_among_neighbours(left, known, sample)
@@ -91,23 +91,26 @@ def find_coordinates(features: Tensor, triples: Tensor, count: int | None = None
         strength = (signal @ directions * directions).sum(0)
         smoothness = strength / (roughness @ directions * directions).sum(0).clamp(min=1e-30)
         # A faint pattern must be clearly smooth, or it is more likely a flaw of the camera.
-        usable = (smoothness > torch.where(strength > BOLD, 2.0, smooth_enough)) & (strength > 1e-6)
+        usable = (smoothness > torch.where(strength > LARGE, 2.0, smooth_enough)) & (
+            strength > 1e-6
+        )
         usable &= strength > 0.5 * (left @ directions).var(0)
         if not known.shape[1]:
             smooth_enough = float((smoothness[0] ** (1 / 3)).clamp(6, 12))
         elif not usable.any() and found is None:
             found = known.shape[1]
-            if count is None:
+            if found >= (count or 0):
                 break
         usable |= ~usable.any()
         choice = int((usable & (smoothness >= smoothness[usable].max() / 3)).int().argmax())
         guess, new = features @ directions[:, choice], left @ directions[:, choice]
         guess = guess - known @ (known.T @ guess / rows)
         if strength[choice] < 0.02 * guess.var():
-            guess = new  # the linear feature is nearly all old news
-        bold.append(bool(strength[choice] > BOLD))
+            guess = new  # the linear feature adds almost nothing to the earlier ones
+        large.append(bool(strength[choice] > LARGE))
         known = torch.column_stack([known, guess / guess.std().clamp(min=1e-12)])
-        news = torch.column_stack([news, new / new.std().clamp(min=1e-12)])
-    return Coordinates(
-        known.float(), news.float(), torch.tensor(all(bold)), found or known.shape[1]
-    )
+        residuals = torch.column_stack([residuals, new / new.std().clamp(min=1e-12)])
+    found = min(most, found or known.shape[1])
+    kept = count or found
+    guess, residuals = known[:, :kept].float(), residuals[:, :kept].float()
+    return Coordinates(guess, residuals, torch.tensor(all(large[:kept])), found)

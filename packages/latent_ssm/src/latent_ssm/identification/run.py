@@ -1,0 +1,132 @@
+"""Look at the training data once, and describe the model that suits it."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from latent_ssm.config import Config
+from latent_ssm.data.trajectories import Trajectories
+from latent_ssm.errors import ConfigError
+from latent_ssm.identification import channels, dynamics, timescales
+from latent_ssm.model.calibration import Standardise
+from latent_ssm.model.encoders.base import ENCODERS, Survey
+from latent_ssm.model.encoders.sensors import fitted_columns
+from latent_ssm.model.reading import action_vectors, sample_stretches, stream_alone
+from latent_ssm.model.spec import Arrays, EncoderPart, Guess, Part, Spec
+from latent_ssm.model.storage import with_prefix
+
+SURVEY_FRAMES = 20_000
+SURVEY_READINGS = 200_000
+
+
+class Outcome(NamedTuple):
+    score: float  # the held-out error, or infinity
+    spec: Spec  # with the fitted weights as its calibration
+
+
+class Trials(Protocol):
+    """Builds a candidate, fits it briefly by its own stages, and scores it."""
+
+    def __call__(self, spec: Spec, share: float) -> Outcome:
+        """`share` is of the whole budget."""
+
+    @property
+    def interrupted(self) -> bool: ...
+
+    def say(self, message: str) -> None: ...
+
+
+@torch.no_grad()
+def choose_spec(
+    training: Trajectories,
+    longest_window: int,
+    config: Config,
+    own_encoders: Mapping[int, nn.Module],
+    trials: Trials,
+) -> Spec:
+    """A window of training or validation takes at most `longest_window` observations."""
+    most = SURVEY_FRAMES if training.description.has_camera else SURVEY_READINGS
+    sample = sample_stretches(training, most, most // 8, [config.seed])
+    vectors = action_vectors(training, training.window_starts(2))
+    sensors = channels.examine(sample, vectors, config)
+    sample = replace(sample, description=sensors.description)
+    parts, surveys = _survey_streams(sample, config, own_encoders)
+
+    actions = Standardise(vectors.shape[1]).double()
+    actions.fit(vectors)
+    calibration = actions.state_dict(prefix="actions.")
+    calibration |= {"action_low": vectors.amin(0), "action_high": vectors.amax(0)}
+    decoders: list[Part | None] = [None] * len(sample.description.streams)
+    anchors: dict[str, Tensor] = {}
+    for number, (part, survey) in enumerate(zip(parts, surveys, strict=True)):
+        calibration |= with_prefix(f"encoders.{number}", survey.calibration)
+        anchors |= with_prefix(str(number), survey.anchors._asdict() if survey.anchors else {})
+        kind = ENCODERS[part.kind]
+        for index in part.streams if config.decoder or not kind.learned else ():
+            decoders[index] = Part(kind=kind.decoder)
+            if index in sensors.stops:
+                decoders[index] = Part(kind="sensors", settings={"learned": kind.learned})
+                columns, _ = fitted_columns(stream_alone(sample, index))
+                calibration |= columns.state_dict(prefix=f"decoders.{index}.columns.")
+                calibration[f"decoders.{index}.stops"] = sensors.stops[index]
+
+    codes = torch.cat([survey.codes for survey in surveys], 1)
+    pace = timescales.choose_timing(config, codes.numpy(), sample, longest_window)
+    motion = dynamics.choose_dynamics(config, parts, codes, sample, training.steps, pace, actions)
+    guesses = sensors.guesses + [guess for survey in surveys for guess in survey.guesses]
+    guesses += pace.guesses + motion.guesses
+    return Spec(
+        config=config,
+        description=sensors.description,
+        timing=pace.timing,
+        encoders=tuple(parts),
+        layout=motion.layout,
+        field=motion.field,
+        decoders=tuple(decoders),
+        solver=config.solver,
+        substeps=config.substeps or pace.substeps,
+        input_dtype=sensors.input_dtype,
+        stages=motion.stages,
+        guesses=tuple(guess for guess in guesses if _left_open(guess, config)),
+        findings={"coordinates_found": sum(survey.coordinates_found for survey in surveys)},
+        calibration=_arrays(calibration),
+        anchors=_arrays(anchors),
+    )
+
+
+def _left_open(guess: Guess, config: Config) -> bool:
+    """What the user set is no guess. `angles` and `stops` are set for each sensor."""
+    value = getattr(config, guess.setting)
+    return value in (None, "coordinates", "structured") or isinstance(value, dict)
+
+
+def _arrays(tensors: Mapping[str, Tensor]) -> Arrays:
+    return {name: np.array(values.detach().numpy()) for name, values in tensors.items()}
+
+
+def _survey_streams(
+    sample: Trajectories, config: Config, own: Mapping[int, nn.Module]
+) -> tuple[list[EncoderPart], list[Survey]]:
+    streams = sample.description.streams
+    name = "moments" if config.encoder == "coordinates" else config.encoder
+    if ENCODERS[name].joint:
+        if own:
+            raise ConfigError(f"Your own encoder cannot be combined with the encoder {name!r}.")
+        plans = [(name, tuple(range(len(streams))), sample)]
+    else:
+        kinds = [name if stream.kind == "image" else "sensors" for stream in streams]
+        plans = [
+            ("custom" if i in own else kind, (i,), stream_alone(sample, i))
+            for i, kind in enumerate(kinds)
+        ]
+    parts, surveys = [], []
+    for kind, indices, data in plans:
+        module = {"module": own[indices[0]]} if indices[0] in own else {}
+        surveys.append(found := ENCODERS[kind].survey(data, config, **module))
+        sizes = {"streams": indices, "coordinates": found.coordinates}
+        parts.append(EncoderPart.model_validate(sizes | {"kind": kind, "settings": found.settings}))
+    return parts, surveys

@@ -1,0 +1,3 @@
+"""From observations to coordinates. Importing a module here registers its encoder."""
+
+from latent_ssm.model.encoders import custom, moments, paper, sensors  # noqa: F401

@@ -1,0 +1,34 @@
+"""What a field is."""
+
+from torch import Tensor, nn
+
+from latent_ssm.model.layouts.base import Layout
+from latent_ssm.model.registry import Registry
+from latent_ssm.model.solvers import Rate
+
+
+class Field(nn.Module):
+    """Made as `Field(layout, width=..., **settings)`. A subclass needs only `forward`.
+
+    Actions reach it standardised. Time is in units of `time_unit` seconds.
+    """
+
+    def __init__(self, layout: Layout, width: int = 0) -> None:
+        super().__init__()
+        self.time_unit = layout.time_unit
+
+    def forward(self, states: Tensor, drives: Tensor) -> Tensor:
+        """The rates [B, D] of states [B, D]."""
+        raise NotImplementedError
+
+    def drive(self, actions: Tensor) -> Tensor:
+        """What is computed from actions [..., m] alone, once for all a solver's stages."""
+        return actions
+
+    def bind(self, drives: Tensor) -> Rate:
+        """The field while `drives` [B, d] are held, on states as columns [D, B]."""
+        return lambda states: self(states.T, drives).T
+
+
+FIELDS = Registry[Field]("field")
+register_field = FIELDS.register
