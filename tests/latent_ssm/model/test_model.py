@@ -1,6 +1,7 @@
 import copy
 import json
 import pickle
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -180,6 +181,15 @@ def test_saving_does_not_replace_another_programs_files(film_model, tmp_path):
     with pytest.raises(RunError, match="not written by latent-ssm"):
         film_model.save(tmp_path)
     assert (tmp_path / "config.json").read_text() == '{"mine": 1}'
+
+
+def test_a_forecast_beyond_the_data_says_so(film_model, start):
+    with warnings.catch_warnings(action="error"):
+        film_model.rollout(*start)
+    with pytest.warns(latent_ssm.ExtrapolationWarning, match="u0 reaches 4, where the data has"):
+        film_model.rollout(start[0], np.full((8, 1, 1), 4.0))
+    with pytest.warns(latent_ssm.ExtrapolationWarning, match="where it was not recorded"):
+        film_model.rollout(start[0] + 20, start[1])
 
 
 def test_a_missing_run_is_named(tmp_path):

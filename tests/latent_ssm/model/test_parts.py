@@ -10,12 +10,13 @@ from latent_ssm.model.readout import Readout
 from latent_ssm.model.soap import BETAS, Soap
 
 
-def least_squares_error(max_side):
+def least_squares_error(max_side, iterates=False):
     """After 300 steps on a problem whose curvature spans six decades, off the axes."""
     torch.manual_seed(0)
     inputs = torch.randn(200, 8) * torch.logspace(0, -3, 8) @ torch.linalg.qr(torch.randn(8, 8))[0]
     truth, weights = 0.3 * torch.randn(3, 8), torch.nn.Parameter(torch.zeros(3, 8))
     optimiser = Soap([weights], max_side)
+    optimiser.iterates = iterates
     for step in range(300):
         optimiser.prepare(step, 0.03 * (1 - step / 300))
         loss = (inputs @ (weights - truth).T).square().mean().log()
@@ -25,6 +26,19 @@ def least_squares_error(max_side):
 
 def test_soap_solves_what_adam_cannot_yet():
     assert least_squares_error(256) < 0.02 < 0.2 < least_squares_error(0)
+
+
+def test_soap_does_as_well_with_the_bases_that_a_gpu_gets():
+    assert least_squares_error(256, iterates=True) < 0.02
+
+
+def test_soap_moves_a_scalar():
+    gain = torch.nn.Parameter(torch.tensor(0.0))
+    optimiser = Soap([gain])
+    for step in range(200):
+        optimiser.prepare(step, 0.1 * (1 - step / 200))
+        optimiser.step([gain.detach() - 2])
+    assert gain.item() == pytest.approx(2, abs=0.05)
 
 
 def test_without_rotation_soap_is_adam():

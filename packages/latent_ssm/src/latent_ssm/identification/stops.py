@@ -92,4 +92,8 @@ def _misses(
     )
     near = truth[: len(free)] >= np.quantile(truth[: len(free)], 0.9)
     overshoot = np.median(np.minimum(*forecasts)[len(free) :])
+    # What comes to rest arrives slowly, whatever a forecast that extrapolates badly says.
+    arrivals = now[held[now + 1]] + 1
+    speed = -np.mean(target[arrivals - stride]) / stride if len(arrivals) else 0.0
+    overshoot = min(overshoot, speed * horizon)
     return float(overshoot), float(np.sqrt(np.square(errors[near]).mean()))

@@ -45,6 +45,7 @@ class Soap:
                     self.covariances[index, axis] = mean.new_zeros(side, side)
                     self.bases[index, axis] = torch.eye(side, device=mean.device)
         self.step_size = self.mean[0].new_zeros(())
+        self.iterates = self.step_size.is_cuda
 
     def state(self) -> dict[str, Tensor]:
         """Every tensor that a resumed run needs. Copy into them to restore it."""
@@ -66,7 +67,7 @@ class Soap:
             covariance = self.covariances[index, axis]
             covariance = covariance / covariance.diagonal().sum().clamp(min=1e-30)
             covariance.diagonal().add_(1e-9)  # no denormal numbers if an input never varies
-            if basis.is_cuda:
+            if self.iterates:
                 fresh = iterated_basis(covariance, basis)
             else:
                 fresh = torch.linalg.eigh(covariance.cpu())[1].to(basis)  # MPS has no eigh
