@@ -21,7 +21,7 @@ from latent_ssm.errors import TrainingError
 from latent_ssm.files import atomic
 
 OURS = "latent-ssm"
-PEERS = ("lewm", "deepsi")
+PEERS = ("lewm", "deepsi", "jax-sysid")
 SEARCH_RESULTS = Path(__file__).parent / "peers" / "search.json"
 
 Result = dict[str, Any]
@@ -49,7 +49,7 @@ class Job:
 def peer_settings(method: str, system: str, fallback: str = "pendulum") -> dict[str, Any]:
     """The winner of the search on `system` or, where there was none, on `fallback`."""
     searches = json.loads(SEARCH_RESULTS.read_text())[method]
-    trials = searches.get(system, searches[fallback])["trials"]
+    trials = searches[system if system in searches else fallback]["trials"]
     return min(trials, key=lambda trial: trial["error"])["settings"]
 
 
@@ -61,6 +61,11 @@ def train(job: Job, data: latent_ssm.Trajectories) -> list[tuple[float, Any]]:
         usual = {"minutes": job.seconds / 60, "seed": job.seed, "decoder": False, "device": "cpu"}
         fields = usual | job.settings
         return [(job.seconds, latent_ssm.train(data, latent_ssm.Config(**fields), progress=False))]
+    clock = time.process_time if job.cpu_clock else time.perf_counter
+    if job.method == "jax-sysid":
+        from benchmarks.peers.jaxsysid import JaxSysid
+
+        return [(job.seconds, JaxSysid(data, job.settings, job.seed, job.seconds, clock))]
     from benchmarks.peers.common import Peer, fit
 
     kind: type[Peer]
@@ -71,7 +76,6 @@ def train(job: Job, data: latent_ssm.Trajectories) -> list[tuple[float, Any]]:
     else:
         from benchmarks.peers.deepsi import SensorSubnet as kind
     stops = [*job.snapshots, job.seconds]
-    clock = time.process_time if job.cpu_clock else time.perf_counter
     return list(zip(stops, fit(kind, data, job.settings, job.seed, stops, clock), strict=True))
 
 

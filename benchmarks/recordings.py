@@ -1,4 +1,4 @@
-"""Train latent-ssm, deepSI and a linear model on real recordings, and on a compressed video."""
+"""Train latent-ssm and its peers on real recordings, and on a compressed video."""
 
 import argparse
 from collections.abc import Iterator
@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy.io import loadmat
 
 from benchmarks import jobs, report
 from benchmarks.jobs import OURS, Job, Result, Scores
@@ -17,6 +18,10 @@ from latent_ssm.data.angles import wrap
 
 SECONDS = 120.0
 UNITS = {
+    "silverbox": "RMSE of a free simulation, in mV",
+    "wiener-hammerstein": "RMSE of a free simulation, in mV",
+    "mirror": "RMSE of a free simulation, in µm",
+    "emps": "RMSE of a free simulation, in mm",
     "disk": "RMSE of a free simulation, in radians",
     "tanks": "RMSE of a free simulation, in volts",
     "dfki": "RMSE of the angle, in radians",
@@ -25,8 +30,19 @@ UNITS = {
     "video-tiny-mp4": "mean angle error in degrees",
     "video-hdf5": "mean angle error in degrees",
 }
-SENSOR_LOGS = ("disk", "tanks", "dfki")
-GIVEN = 50  # samples at the start of a test record that may set the state
+# The samples at the start of a test record that may set the state.
+GIVEN = {
+    "silverbox": 50,
+    "wiener-hammerstein": 50,
+    "mirror": 100,
+    "emps": 20,
+    "disk": 50,
+    "tanks": 50,
+    "dfki": 50,
+}
+SENSOR_LOGS = tuple(GIVEN)
+LEVELS = ("100mV", "200mV", "300mV")  # of the mirror's inputs
+RECORDS = {"silverbox": ("multisine", "arrow"), "mirror": LEVELS}  # tests that are scored apart
 GOPRO_GIVEN = 20
 
 # Fixed before any model was trained: a swing-up that shows no outside push is held out. Four of
@@ -37,14 +53,62 @@ DFKI_DT = 0.02  # the slowest run's, since deepSI's SUBNET and the linear model 
 Parts = tuple[Trajectories, Trajectories]  # to train on, and to test on
 
 
+def _logs(records: list[tuple[Any, Any]], dt: float) -> Trajectories:
+    """An episode for each pair of outputs and inputs, both with a row for each sample."""
+    outputs = [np.asarray(y).reshape(len(y), -1) for y, _ in records]
+    inputs = [np.asarray(u).reshape(len(u), -1)[:-1] for _, u in records]
+    return Trajectories.from_arrays(outputs, inputs, dt=dt)
+
+
 def _log(outputs: Any, inputs: Any, dt: float) -> Trajectories:
-    columns = np.asarray(outputs)[None, :, None], np.asarray(inputs)[None, :-1, None]
-    return Trajectories.from_arrays(*columns, dt=dt)
+    return _logs([(outputs, inputs)], dt)
 
 
 def _last_quarter_held_out(outputs: Any, inputs: Any, dt: float) -> Parts:
     cut = len(outputs) * 3 // 4
     return _log(outputs[:cut], inputs[:cut], dt), _log(outputs[cut:], inputs[cut:], dt)
+
+
+def silverbox(folder: Path, tuning: bool) -> Parts:
+    table, dt = pd.read_csv(folder / "SNLS80mV.csv"), 1 / 610.35
+    spans = (40_650, 105_712), (105_712, 127_400), (100, 40_575)
+    training, *tests = ((1e3 * table.V2[a:b], table.V1[a:b]) for a, b in spans)
+    if tuning:
+        return _last_quarter_held_out(*training, dt)
+    return _log(*training, dt), _logs(tests, dt)
+
+
+def wiener_hammerstein(folder: Path, tuning: bool) -> Parts:
+    table, dt = pd.read_csv(folder / "WienerHammerBenchmark.csv"), 1 / 51_200
+    spans = (5200, 105_200), (105_200, 184_000)
+    training, test = ((1e3 * table.yBenchMark[a:b], table.uBenchMark[a:b]) for a, b in spans)
+    if tuning:
+        return _last_quarter_held_out(*training, dt)
+    return _log(*training, dt), _log(*test, dt)
+
+
+def emps(folder: Path, tuning: bool) -> Parts:
+    files = (loadmat(folder / name) for name in ("DATA_EMPS.mat", "DATA_EMPS_PULSES.mat"))
+    training, test = ((1e3 * file["qm"], file["vir"]) for file in files)
+    if tuning:
+        return _last_quarter_held_out(*training, 1e-3)
+    return _log(*training, 1e-3), _log(*test, 1e-3)
+
+
+def mirror(folder: Path, tuning: bool) -> Parts:
+    """An episode for each realisation, with its two periods in turn."""
+
+    def records(part: str, chosen: slice) -> Trajectories:
+        pairs = []
+        for level in LEVELS:
+            y, u = (np.load(folder / f"steering_mirror/{s}_{level}_{part}.npy") for s in "yu")
+            y, u = (v.transpose(2, 3, 0, 1).reshape(v.shape[2], -1, 3)[chosen] for v in (y, u))
+            pairs += zip(1e6 * y, u, strict=True)
+        return _logs(pairs, 1 / 6400)
+
+    if tuning:
+        return records("train", slice(-1)), records("train", slice(-1, None))
+    return records("train", slice(None)), records("test", slice(None))
 
 
 def disk(folder: Path, tuning: bool) -> Parts:
@@ -111,9 +175,29 @@ def score(system: str, test: Trajectories, model: Any) -> Scores:
         return {f"{steps} steps": _rms(miss[:, steps - 1]) ** 2 for steps in (15, 30)}
     if system == "dfki":
         steps = round(0.5 / test.dt)
-        miss = misses(model, test, np.arange(GIVEN - 1, length - steps), steps)[:, -1]
+        miss = misses(model, test, np.arange(GIVEN[system] - 1, length - steps), steps)[:, -1]
         return {"at 0.5 s": _rms(wrap(miss, 2 * np.pi)) if np.isfinite(miss).all() else np.inf}
-    return {"simulation": _rms(misses(model, test, np.array([GIVEN - 1]), length - GIVEN))}
+    names = RECORDS.get(system, ()) if len(test) > 1 else ()
+    scores = {}
+    for name, spans in zip(
+        names or ["simulation"], np.split(test.spans, len(names) or 1), strict=True
+    ):
+        steps = int(spans[0, 1] - spans[0, 0]) - GIVEN[system]
+        miss = misses(model, test, spans[:, 0] + GIVEN[system] - 1, steps)
+        scores[name] = float(np.sqrt(np.square(miss).mean(1)).mean())  # over records and outputs
+    return scores
+
+
+LOADERS = {
+    "silverbox": silverbox,
+    "wiener-hammerstein": wiener_hammerstein,
+    "mirror": mirror,
+    "emps": emps,
+    "disk": disk,
+    "tanks": tanks,
+    "dfki": dfki,
+    "gopro": gopro,
+}
 
 
 class MeanFrame:
@@ -131,8 +215,7 @@ def work(job: Job, folder: Path, cache: Path) -> Result:
         from benchmarks import video
 
         return video.work(job, cache)
-    load = {"disk": disk, "tanks": tanks, "dfki": dfki, "gopro": gopro}[job.system]
-    training, test = load(folder, job.group == "tuning")
+    training, test = LOADERS[job.system](folder, job.group == "tuning")
     if job.method in ("linear", "mean-frame"):
         model = fit_arx(training) if job.method == "linear" else MeanFrame(training)
         return jobs.untrained(score(job.system, test, model))
@@ -144,7 +227,9 @@ def main_jobs(arguments: argparse.Namespace, system: str, method: str) -> Iterat
     if method == OURS:
         decoder = {} if system.startswith("video") else {"decoder": True}
         settings = decoder | jobs.our_settings(arguments)
-    elif method == "deepsi" and system in SENSOR_LOGS:
+    elif method in jobs.PEERS and system in SENSOR_LOGS:
+        if (method, system) == ("jax-sysid", "dfki"):
+            return  # it has no form for an angle that wraps
         settings = jobs.peer_settings(method, system, fallback="disk")
     else:
         if system in {"linear": SENSOR_LOGS, "mean-frame": ["gopro"]}.get(method, []):
@@ -155,7 +240,7 @@ def main_jobs(arguments: argparse.Namespace, system: str, method: str) -> Iterat
 
 
 def main() -> None:
-    methods = ["linear", "mean-frame", "deepsi", OURS]
+    methods = ["linear", "mean-frame", "deepsi", "jax-sysid", OURS]
     parser = jobs.options(__doc__, list(UNITS), methods, "runs/recordings")
     parser.add_argument("--data", type=Path, required=True, help="the folder of public recordings")
     arguments = parser.parse_args()

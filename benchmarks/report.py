@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 from benchmarks.jobs import OURS, Result
 
-NAMES = {"lewm": "LeWM", "deepsi": "deepSI", "linear": "linear ARX"}
+NAMES = {"lewm": "LeWM", "deepsi": "deepSI", "jax-sysid": "jax-sysid", "linear": "linear ARX"}
 RUN = ["method", "threads", "budget"]  # results alike in these differ in their seed alone
 
 

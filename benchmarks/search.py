@@ -38,14 +38,39 @@ ON_IMAGES = {
         {"pooling": 4, "batch": 32, "horizon": 10, "tau_steps": 4},
     ),
 }
-ON_SENSORS = {
-    "deepsi": _varied(
-        {"learning_rate": 1e-3, "batch": 256, "order": 4, "horizon": 50},
-        {"learning_rate": 3e-3},
-        {"learning_rate": 3e-3, "batch": 64},
-        {"learning_rate": 3e-3, "batch": 64, "order": 8},
-    )
-}
+# The orders that the sets' own literature uses.
+ORDERS = {"silverbox": 4, "wiener-hammerstein": 6, "mirror": 28, "emps": 2, "disk": 4, "tanks": 2}
+
+
+def on_sensors(system: str) -> dict[str, list[dict[str, Any]]]:
+    order, given = ORDERS.get(system, 4), recordings.GIVEN[system]
+    usual = {"learning_rate": 3e-3, "batch": 64, "order": order, "horizon": 50}
+    usual |= {
+        "past": min(max(20, order), given - 1),
+        "feedthrough": system in ("silverbox", "mirror"),
+    }
+    changes = [{"batch": 256, "learning_rate": 6e-3}, {"order": order + 4, "horizon": 100}]
+    if system in ("tanks", "emps"):  # slow beside their sampling, as continuous time suits
+        changes += [
+            {"past": 5, "horizon": horizon, "tau_steps": tau, "learning_rate": rate}
+            for horizon, tau, rate in [
+                (30, 8, 1e-3),
+                (30, 30, 3e-3),
+                (100, 30, 3e-3),
+                (100, 200, 3e-3),
+            ]
+        ]
+    told = {
+        "order": order,
+        "history": given,
+        "penalty": 1e-8,
+        "every": 6 if system == "mirror" else 1,
+    }
+    penalties = (1e-5, 1e-3, 1e-2) if system in ("tanks", "emps") else ()
+    return {
+        "deepsi": _varied(usual, *changes),
+        "jax-sysid": _varied(told, *({"penalty": penalty} for penalty in penalties)),
+    }
 
 
 def main() -> None:
@@ -64,7 +89,7 @@ def main() -> None:
     for system in arguments.systems:
         grids, work = ON_IMAGES, partial(accuracy.work, cache=arguments.cache)
         if system in recordings.SENSOR_LOGS:
-            grids = ON_SENSORS
+            grids = on_sensors(system)
             work = partial(recordings.work, folder=arguments.data, cache=arguments.cache)
         for method in (method for method in arguments.methods if method in grids):
             job = partial(jobs.Job, system, method, SEED, arguments.seconds, 1, "tuning")
@@ -74,7 +99,10 @@ def main() -> None:
                 for result in jobs.run(tried, work, arguments.output)
             ]
             searches = json.loads(jobs.SEARCH_RESULTS.read_text())
-            searches[method][system] = {"seconds": arguments.seconds, "trials": trials}
+            searches.setdefault(method, {})[system] = {
+                "seconds": arguments.seconds,
+                "trials": trials,
+            }
             with atomic(jobs.SEARCH_RESULTS) as scratch:
                 scratch.write_text(json.dumps(searches, indent=1) + "\n")
 

@@ -1,4 +1,4 @@
-"""deepSI's subspace encoders: `SUBNET_CT` on images and `SUBNET` on sensors.
+"""deepSI's subspace encoders: `SUBNET_CT` on images, and that or `SUBNET` on sensors.
 
 Its encoder usually stops one sample before the state that it estimates. Here it also sees the
 newest observation, as every other method does.
@@ -47,8 +47,17 @@ class Subnet(Peer):
     def loss(self, observations: Tensor, actions: Tensor) -> Tensor:
         outputs, inputs = self.scaled(observations), self.scaled_actions(actions)
         states = self._states(self._start(outputs, inputs), inputs[:, self.history - 1 :])
-        targets = outputs[:, self.history - 1 :].flatten(0, 1)
-        return (self.net.h(states.flatten(0, 1)) - targets).square().mean()
+        misses = (
+            self.outputs(states, inputs[:, self.history - 1 :]) - outputs[:, self.history - 1 :]
+        )
+        return misses[:, : -1 if self.settings.get("feedthrough") else None].square().mean()
+
+    def outputs(self, states: Tensor, inputs: Tensor) -> Tensor:
+        """[B, H, ...] from states [B, H, D] and the inputs [B, H - 1, m] between them."""
+        given = [states]
+        if self.settings.get("feedthrough"):
+            given.append(torch.cat([inputs, inputs[:, -1:]], 1))
+        return self.net.h(*(rows.flatten(0, 1) for rows in given)).unflatten(0, states.shape[:2])
 
     @inference
     def encode(self, observations: Tensor, actions: Tensor) -> Tensor:
@@ -94,10 +103,15 @@ class SensorSubnet(Subnet):
     validates = True
 
     def __init__(self, description: Description, settings: dict[str, Any]) -> None:
-        past, order = 20, settings["order"]
+        past, order = settings.get("past", 20), settings["order"]
         super().__init__(description, settings, past)
         self.columns = Columns(self.stream.column_periods)
-        self.net = deepSI.SUBNET(self.inputs, self.columns.size, self.norm, order, past, past)
+        sizes = self.inputs, self.columns.size, self.norm, order, past, past
+        options = {"feedthrough": settings.get("feedthrough", False)}
+        if "tau_steps" in settings:
+            field = deepSI.MLP_res_net([order, self.inputs], order)
+            options["f_CT"] = self.norm.f_CT(field, tau=settings["tau_steps"])
+        self.net = (deepSI.SUBNET_CT if "f_CT" in options else deepSI.SUBNET)(*sizes, **options)
 
     def fit_scales(self, observations: Tensor, actions: Tensor) -> None:
         super().fit_scales(observations, actions)
@@ -107,9 +121,13 @@ class SensorSubnet(Subnet):
         return self.columns(observations.float())
 
     def step(self, state: Tensor, action: Tensor) -> Tensor:
+        if "tau_steps" in self.settings:
+            return self.net.integrator(self.net.f_CT, state, action, torch.ones(len(state)))
         return self.net.f(state, action)
 
     @inference
     def predict(self, observations: Tensor, actions: Tensor, future_actions: Tensor) -> Tensor:
         states = self.rollout(self.encode(observations, actions), future_actions)
-        return self.columns.inverse(self.net.h(states.flatten(0, 1)).unflatten(0, states.shape[:2]))
+        return self.columns.inverse(
+            self.outputs(states, self.scaled_actions(future_actions)[:, 1:])
+        )
