@@ -10,30 +10,36 @@ from jax_sysid.models import LinearModel, Model
 from latent_ssm import Trajectories
 
 UNITS = 16
+GAIN = 0.1  # of the networks, so that a first step does not make the model run away
 LINEAR_SHARE = 0.25  # of the time
 
 
 def _next_state(x: Any, u: Any, params: Any) -> Any:  # jax-sysid passes these by name
     a, b, _, _, first, bias, last = params[:7]
-    return a @ x + b @ u + last @ jnp.tanh(first @ jnp.concatenate([x, u]) + bias)
+    return a @ x + b @ u + GAIN * last @ jnp.tanh(first @ jnp.concatenate([x, u]) + bias)
 
 
 def _output(x: Any, u: Any, params: Any) -> Any:
     (c, d), (first, bias, last) = params[2:4], params[7:]
-    return c @ x + d @ u + last @ jnp.tanh(first @ jnp.concatenate([x, u]) + bias)
+    return c @ x + d @ u + GAIN * last @ jnp.tanh(first @ jnp.concatenate([x, u]) + bias)
 
 
 def _fit_until(model: Any, records: Any, deadline: float, clock: Callable[[], float]) -> None:
-    """L-BFGS-B takes a count of iterations, so each run is sized by the speed of the last."""
-    iterations, before = 20, np.inf
+    """L-BFGS-B takes a count of iterations, so each run is sized by the speed of the last.
+
+    Its line search often fails at a linear model's minimum, so a few steps of Adam come first.
+    """
+    iterations, adam, before = 20, 20, np.inf
     while iterations >= 20:
         began = clock()
-        model.optimization(adam_epochs=0, lbfgs_epochs=iterations, iprint=-1)
+        model.optimization(adam_eta=1e-4, adam_epochs=adam, lbfgs_epochs=iterations, iprint=-1)
         model.fit(*records)
-        if not model.Jopt < (1 - 1e-6) * before:
+        stalled = not model.Jopt < (1 - 1e-4) * before
+        if stalled and adam:
             return
-        before = model.Jopt
-        iterations = int(iterations * min(10, (deadline - clock()) / (clock() - began)))
+        adam, before = 50 * stalled, model.Jopt
+        growth = min(1 if stalled else 5, (deadline - clock()) / (clock() - began))
+        iterations = int(iterations * growth)
 
 
 class JaxSysid:

@@ -10,8 +10,10 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 from latent_ssm.errors import ConfigError, summarise
 from latent_ssm.files import Json, StrPath
 
-Solver = Literal["rk4", "euler", "dopri5", "dopri8", "bosh3", "adaptive_heun", "discrete"]
-Optimiser = Literal["soap", "adam"]
+Solver = Literal[
+    "rk4", "euler", "exponential", "dopri5", "dopri8", "bosh3", "adaptive_heun", "discrete"
+]
+Optimiser = Literal["soap", "adam", "lm"]
 Part = Literal["encoder", "dynamics", "decoder"]
 LatentLoss = Literal[
     "variance",
@@ -49,6 +51,7 @@ class Stage(Settings):
     batch_size: int = Field(ge=2, le=65536)
     learning_rate: float = Field(gt=0)
     substeps: int | None = Field(default=None, ge=1, le=64)  # fewer than the model's, to go faster
+    merged: int = Field(default=1, ge=1, le=64)  # steps of a forecast that "lm" takes as one
     epochs: float | None = Field(default=None, gt=0)  # ends the stage early on a short recording
     optimiser: Optimiser | None = None  # None takes the config's
     # None takes the config's latent losses.
@@ -138,6 +141,10 @@ class Config(Settings):
     history: int | None = Field(default=None, ge=2, le=256)
     stride: int | None = Field(default=None, ge=1, le=10_000)
     width: int | None = Field(default=None, ge=4, le=2048)
+    order: int | None = Field(default=None, ge=1, le=128)  # the whole size of a plain state
+    feedthrough: bool | None = None
+    dead_time: float | None = Field(default=None, ge=0)  # seconds
+    integrators: tuple[str, ...] | None = None  # the sensors on whose level nothing depends
     angles: dict[str, Weight] = {}  # a sensor's period, or 0 if it does not wrap
     stops: dict[str, Stops] = {}
     precision: Literal["float32", "float64"] | None = None  # of sensors and inputs

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -11,7 +10,8 @@ from torch import Tensor, nn
 from latent_ssm.config import Config
 from latent_ssm.data.trajectories import Trajectories
 from latent_ssm.errors import ConfigError
-from latent_ssm.identification import channels, dynamics, timescales
+from latent_ssm.identification import channels, dynamics, race, timescales
+from latent_ssm.identification.structure import find_structure
 from latent_ssm.model.calibration import Standardise
 from latent_ssm.model.encoders.base import ENCODERS, Survey
 from latent_ssm.model.encoders.sensors import fitted_columns
@@ -23,30 +23,13 @@ SURVEY_FRAMES = 20_000
 SURVEY_READINGS = 200_000
 
 
-class Outcome(NamedTuple):
-    score: float  # the held-out error, or infinity
-    spec: Spec  # with the fitted weights as its calibration
-
-
-class Trials(Protocol):
-    """Builds a candidate, fits it briefly by its own stages, and scores it."""
-
-    def __call__(self, spec: Spec, share: float) -> Outcome:
-        """`share` is of the whole budget."""
-
-    @property
-    def interrupted(self) -> bool: ...
-
-    def say(self, message: str) -> None: ...
-
-
 @torch.no_grad()
 def choose_spec(
     training: Trajectories,
     longest_window: int,
     config: Config,
     own_encoders: Mapping[int, nn.Module],
-    trials: Trials,
+    trials: race.Trials,
 ) -> Spec:
     """A window of training or validation takes at most `longest_window` observations."""
     most = SURVEY_FRAMES if training.description.has_camera else SURVEY_READINGS
@@ -76,10 +59,12 @@ def choose_spec(
 
     codes = torch.cat([survey.codes for survey in surveys], 1)
     pace = timescales.choose_timing(config, codes.numpy(), sample, longest_window)
-    motion = dynamics.choose_dynamics(config, parts, codes, sample, training.steps, pace, actions)
+    races = race.enters(config, all(part.kind == "sensors" for part in parts))
+    usual = config.model_copy(update={"field": "structured"}) if races else config
+    motion = dynamics.choose_dynamics(usual, parts, codes, sample, training.steps, pace, actions)
     guesses = sensors.guesses + [guess for survey in surveys for guess in survey.guesses]
     guesses += pace.guesses + motion.guesses
-    return Spec(
+    spec = Spec(
         config=config,
         description=sensors.description,
         timing=pace.timing,
@@ -91,11 +76,17 @@ def choose_spec(
         substeps=config.substeps or pace.substeps,
         input_dtype=sensors.input_dtype,
         stages=motion.stages,
-        guesses=tuple(guess for guess in guesses if _left_open(guess, config)),
+        guesses=tuple(guesses),
         findings={"coordinates_found": sum(survey.coordinates_found for survey in surveys)},
         calibration=_arrays(calibration),
         anchors=_arrays(anchors),
     )
+    if races:
+        inputs = actions(action_vectors(sample, sample.rows)).double().numpy()
+        structure = find_structure(config, sample, codes.double().numpy(), inputs, longest_window)
+        spec = race.Race(spec, structure, trials).run()
+    left_open = tuple(guess for guess in spec.guesses if _left_open(guess, config))
+    return spec.model_copy(update={"guesses": left_open})
 
 
 def _left_open(guess: Guess, config: Config) -> bool:

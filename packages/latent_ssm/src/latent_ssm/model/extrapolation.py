@@ -37,6 +37,7 @@ def beyond_data(model: Network, codes: Tensor | None, actions: Tensor | None = N
             elif value:
                 clauses.append(f"the action {i} was never taken")
     outside = {} if codes is None else _excesses(codes, *model.code_range)
+    outside = {i: value for i, value in outside.items() if i not in model.layout.integrators}
     for index, sensor in model.sensors().items():
         if index in outside:
             values = (outside.pop(index), *model.code_range[:, index].tolist())

@@ -1,7 +1,8 @@
 """The model as pure tensor functions. `LatentSSM` adds checks and NumPy around it."""
 
-from collections.abc import Mapping, Sequence
-from itertools import accumulate, pairwise
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from itertools import accumulate, chain, pairwise
 from typing import NamedTuple
 
 import torch
@@ -13,12 +14,14 @@ from latent_ssm.model.decoders.sensors import SensorDecoder
 from latent_ssm.model.encoders.base import ENCODERS, Encoder
 from latent_ssm.model.fields.base import FIELDS
 from latent_ssm.model.layers import no_limits
-from latent_ssm.model.layouts.base import LAYOUTS
-from latent_ssm.model.solvers import integrate
+from latent_ssm.model.layouts.base import LAYOUTS, Step
+from latent_ssm.model.solvers import FIXED_STEP, Flow, integrate
 from latent_ssm.model.spec import Spec
 from latent_ssm.model.strides import merge_steps, strides_for
 
 DECODE_ROWS = 256
+EVEN = 1e-5  # steps that differ by this share are taken as equal
+UNEVEN_STEPS = 128  # whose exponentials are held at once
 Keywords = Mapping[str, Mapping[str, nn.Module]]  # the user's modules, by part and by keyword
 
 
@@ -138,12 +141,16 @@ class Network(nn.Module):
                 found[self.coordinates_of(index).start + i] = sensor
         return found
 
-    def sensor_limits(self) -> Tensor:
-        """[2, D], on the CPU: where the state stops since a sensor saturates, or else infinity."""
+    def code_stops(self) -> Tensor:
+        """[2, Q], on the CPU: where a coordinate stops since its sensor saturates, or infinity."""
         stops = no_limits(self.spec.coordinates)
         for index, decoder in self._direct_sensors().items():
             stops[:, self.coordinates_of(index)] = decoder.code_stops().cpu()
-        return self.layout.stops(stops)
+        return stops
+
+    def sensor_limits(self) -> Tensor:
+        """[2, D]: the same for the state."""
+        return self.layout.stops(self.code_stops())
 
     def prepare(self, observations: Sequence[Tensor]) -> list[Tensor]:
         """The fixed part of each encoder, on observations [N, ...]."""
@@ -164,7 +171,13 @@ class Network(nn.Module):
 
     def observe(self, codes: Tensor, actions: Tensor, dts: Tensor) -> Tensor:
         """The state [B, D] from `code_lags` coordinates, and the steps that led up to them."""
-        return self.layout.state(codes, self.actions(actions), dts, self._standard_step)
+        standard = self.actions(actions)
+        return self.layout.state(codes, standard, dts, self.stepper(standard, dts))
+
+    def stepper(self, actions: Tensor, dts: Tensor) -> Step:
+        """The steps of a history, whose `actions` [B, n - 1, m] are standardised."""
+        flows = list(self._flows(dts, [None] * dts.shape[1], self.fixed_solver))
+        return lambda state, k: flows[k](state.T, self.field.drive(actions[:, k])).T
 
     def observe_along(
         self, codes: Tensor, actions: Tensor, dts: Tensor, times: slice = slice(None)
@@ -202,6 +215,54 @@ class Network(nn.Module):
     def drive(self, actions: Tensor) -> Tensor:
         return self.field.drive(self.actions(actions))
 
+    @property
+    def fixed_solver(self) -> str:
+        """The model's solver, or in place of an adaptive one, RK4."""
+        solver = self.spec.solver
+        return solver if solver in (*FIXED_STEP, "exponential", "discrete") else "rk4"
+
+    def _flow(self, dt: Tensor, substeps: int | None, solver: str | None) -> Flow:
+        count, solver = substeps or self.spec.substeps, solver or self.spec.solver
+        if self.spec.solver == "discrete":
+            return lambda states, drive: self.field.bind(drive)(states) + self.layout.centre
+
+        def flow(states: Tensor, drive: Tensor) -> Tensor:
+            span = dt / self.field.time_unit
+            if solver == "exponential":
+                (part,) = self.field.flows(span[None] / count if span.ndim else span / count)
+                return self._repeated(part, count, True, states, drive)
+            moved = integrate(self.field.bind(drive), states.contiguous(), span, solver, count)
+            return moved.clamp(self.bounds[0, :, None], self.bounds[1, :, None])
+
+        return flow
+
+    def _repeated(
+        self, flow: Flow, count: int, bounded: bool, states: Tensor, drive: Tensor
+    ) -> Tensor:
+        for _ in range(count):
+            states = flow(states, drive)
+        return states.clamp(*self.bounds[..., None]) if bounded else states
+
+    def _flows(
+        self, dts: Tensor, substeps: Sequence[int | None], solver: str | None
+    ) -> Iterator[Flow]:
+        """`_flow` for each of `dts` [B, H]. Exponentials are taken together, or only once."""
+        if (solver or self.spec.solver) != "exponential":
+            yield from (self._flow(*each, solver) for each in zip(dts.T, substeps, strict=True))
+            return
+        counts = [count or self.spec.substeps for count in substeps]
+        spans = dts.T / (self.field.time_unit * dts.new_tensor(counts)[:, None])
+        flows: Iterable[Flow]
+        if exporting := torch.compiler.is_compiling():  # a graph has no branches
+            flows = self.field.flows(spans)
+        elif spans.numel() and torch.allclose(spans, spans[0, 0], rtol=EVEN, atol=0):
+            flows = self.field.flows(spans[0, 0]) * len(counts)
+        else:
+            flows = chain.from_iterable(map(self.field.flows, spans.split(UNEVEN_STEPS)))
+        bounded = exporting or bool(self.bounds.isfinite().any())
+        for flow, count in zip(flows, counts, strict=True):
+            yield partial(self._repeated, flow, count, bounded)
+
     def advance(
         self,
         state: Tensor,
@@ -211,21 +272,13 @@ class Network(nn.Module):
         solver: str | None = None,
     ) -> Tensor:
         """`step`, for an action that `drive` has encoded already."""
-        rate = self.field.bind(drive)
-        if self.spec.solver == "discrete":
-            return rate(state.T).T + self.layout.centre
-        method = (solver or self.spec.solver, substeps or self.spec.substeps)
-        moved = integrate(rate, state.T.contiguous(), dt / self.field.time_unit, *method).T
-        return moved.clamp(self.bounds[0], self.bounds[1])
+        return self._flow(dt, substeps, solver)(state.T, drive).T
 
     def step(
         self, state: Tensor, action: Tensor, dt: Tensor, substeps: int | None = None
     ) -> Tensor:
         """The state [B, D] after holding `action` [B, m] for `dt` [B] seconds."""
         return self.advance(state, self.drive(action), dt, substeps)
-
-    def _standard_step(self, state: Tensor, action: Tensor, dt: Tensor) -> Tensor:
-        return self.advance(state, self.field.drive(action), dt)
 
     def unroll(
         self,
@@ -237,11 +290,10 @@ class Network(nn.Module):
     ) -> Tensor:
         """The states [B, H, D] after each of the actions [B, H, m], held for `dts` [B, H]."""
         counts = substeps if isinstance(substeps, Sequence) else [substeps] * dts.shape[1]
-        states = []
-        for drive, dt, count in zip(self.drive(actions).unbind(1), dts.T, counts, strict=True):
-            state = self.advance(state, drive, dt, count, solver)
-            states.append(state)
-        return torch.stack(states, 1)
+        states, drives = [state.T], self.drive(actions).unbind(1)
+        for flow, drive in zip(self._flows(dts, counts, solver), drives, strict=True):
+            states.append(flow(states[-1], drive))
+        return torch.stack(states[1:]).permute(2, 0, 1).contiguous()
 
     def derivative(self, state: Tensor, action: Tensor) -> Tensor:
         """ds/dt [B, D], per second."""

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 Rate = Callable[[Tensor], Tensor]  # states as columns [D, B] -> their rates of change
+Flow = Callable[[Tensor, Tensor], Tensor]  # states [D, B] and drives [B, d] -> states a step later
 
 
 def euler(field: Rate, state: Tensor, dt: Tensor) -> Tensor:

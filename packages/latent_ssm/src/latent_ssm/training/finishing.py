@@ -50,6 +50,7 @@ def finish(model: LatentSSM, training: Feed, validation: Feed, readout_steps: in
         applied = action_vectors(training.data, training.data.window_starts(2))
         model.action_low.copy_(applied.amin(0).minimum(model.action_low.cpu()))
         model.action_high.copy_(applied.amax(0).maximum(model.action_high.cpu()))
+    model.layout.settle(states.to(model.device), model.actions(actions.to(model.device)))
     model.code_range.copy_(torch.stack(codes.aminmax(dim=0)))
     model.bounds.copy_(_bounds(model, states).clamp(*model.sensor_limits()))
     kept = slice(None, None, -(-len(states) // KEPT_STATES))

@@ -91,7 +91,9 @@ class Trainer:
         optimiser = self._optimiser(stage)
         if at.stage_step == 0:
             (at.seconds,) = parallel.largest(schedule.now())
-            schedule.begin_stage(feed.data.steps)
+            schedule.begin_stage(feed.data.steps, optimiser.cost)
+            if optimiser.judges_start:
+                (at.best,) = parallel.largest(optimiser.score(self.validation))
             if stage is next((s for s in schedule.stages if "decoder" in s.trains), None):
                 self._start_decoders()
         if steps:
@@ -103,12 +105,14 @@ class Trainer:
                 self._train_mode(stage)
             torch.default_generator.manual_seed(hash((self.config.seed, at.step, parallel.rank())))
             terms, fresh = optimiser.step(schedule), False
-            at.step, at.stage_step = at.step + 1, at.stage_step + 1
+            at.step, at.stage_step = at.step + optimiser.cost, at.stage_step + 1
             at.optimiser_step += 1
             signalled = bool(self.session.signals) and not steps
             at.seconds, stopping = parallel.largest(schedule.now(), signalled)
-            if schedule.stage_done * CHECKS_PER_STAGE >= at.checks + 1 or optimiser.converged:
-                if not self._check(stage, terms):
+            due = schedule.stage_done * CHECKS_PER_STAGE >= at.checks + 1
+            due &= at.optimiser_step % optimiser.steps_between_checks == 0
+            if due or schedule.stage_done == 1 or optimiser.converged:
+                if not self._check(optimiser, terms):
                     optimiser, fresh = self._optimiser(stage), True
                     at.optimiser_step = 0
                 if at.recoveries > MOST_RECOVERIES and not steps:
@@ -122,7 +126,7 @@ class Trainer:
                 saved_at = at.seconds
             if stopping:
                 self.stopped = INTERRUPTED
-                self._check(stage, terms)
+                self._check(optimiser, terms)
                 break
         self.objective.eval().load_state_dict(self.best)
 
@@ -155,14 +159,14 @@ class Trainer:
         self.model.encoders.train("encoder" in stage.trains)
         self.model.field.train()
 
-    def _check(self, stage: Stage, terms: dict[str, Tensor]) -> bool:
+    def _check(self, optimiser: Optimiser, terms: dict[str, Tensor]) -> bool:
         """Validate, and keep the best weights. After a divergence, restore them and say False."""
-        schedule, at = self.schedule, self.schedule.at
+        schedule, at, stage = self.schedule, self.schedule.at, optimiser.stage
         at.checks = int(schedule.stage_done * CHECKS_PER_STAGE)
         self.objective.eval()
         parallel.copy_from_first(self.model.encoders.buffers())  # BatchNorm's statistics
         judged = bool(stage.horizon) or "decoder" in stage.trains
-        score = self.objective.score(self.validation.spread()) if judged else 0.0
+        score = optimiser.score(self.validation) if judged else 0.0
         (score,) = parallel.largest(score if math.isfinite(score) else math.inf)
         values = {name: float(term) for name, term in terms.items()}
         finite = {name: value for name, value in values.items() if math.isfinite(value)}
@@ -175,7 +179,7 @@ class Trainer:
             self.reporter.say(
                 "The loss diverged. Going back to the best model, with smaller steps."
             )
-        elif not judged or (stage.horizon and self._validation_is_short()):
+        elif not judged or (stage.horizon and self._validation_is_short(optimiser)):
             self.best = self._weights()
         elif score <= at.best:
             at.best, self.best = score, self._weights()
@@ -191,10 +195,12 @@ class Trainer:
         self._train_mode(stage)
         return sound
 
-    def _validation_is_short(self) -> bool:
+    def _validation_is_short(self, optimiser: Optimiser) -> bool:
         """A few forecasts favour a checkpoint by chance, and the last is then the better guess."""
         timing, feed = self.model.timing, self.validation
-        return feed.data.steps * timing.dt < LEAST_WINDOWS * feed.length * timing.stride_dt
+        stage = optimiser.stage
+        length = stage.horizon * stage.merged if optimiser.judges_start else feed.length
+        return feed.data.steps * timing.dt < LEAST_WINDOWS * length * timing.stride_dt
 
     @staticmethod
     def _worse_than_start(values: dict[str, float]) -> bool:

@@ -47,14 +47,14 @@ class Schedule:
     def now(self) -> float:
         return time.monotonic() - self.started
 
-    def begin_stage(self, windows: int) -> None:
+    def begin_stage(self, windows: int, cost: int = 1) -> None:
         """Give the current stage its share of what is left, for data with this many windows."""
         at, stage = self.at, self.stages[self.at.stage]
         share = stage.share / sum(later.share for later in self.stages[at.stage :])
         at.stage_start, at.stage_seconds = at.seconds, share * max(1e-3, self.seconds - at.seconds)
         at.stage_steps = math.inf
         if self.config.steps is not None:
-            at.stage_steps = round(share * (self.config.steps - at.step))
+            at.stage_steps = round(share * (self.config.steps - at.step) / cost)
         elif stage.epochs is not None:
             at.stage_steps = max(
                 LEAST_STAGE_STEPS, round(stage.epochs * windows / stage.batch_size)

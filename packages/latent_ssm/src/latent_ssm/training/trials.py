@@ -1,51 +1,141 @@
 """`identify`: hand the identification its training data, and a way to try candidates."""
 
+import math
+import statistics
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+import numpy as np
+import torch
 from torch import nn
 
 from latent_ssm.config import Config
 from latent_ssm.data.matching import match
+from latent_ssm.data.splits import split_at_gaps
 from latent_ssm.data.trajectories import Trajectories
-from latent_ssm.identification.run import Outcome, choose_spec
+from latent_ssm.identification.race import Outcome
+from latent_ssm.identification.run import choose_spec
+from latent_ssm.identification.starts import forecast_error
+from latent_ssm.model.api import LatentSSM
+from latent_ssm.model.arguments import typed_for
 from latent_ssm.model.building import Encoders, build, encoders_by_stream
 from latent_ssm.model.devices import pick_device, seeded
+from latent_ssm.model.reading import action_vectors
 from latent_ssm.model.spec import Spec
+from latent_ssm.training import parallel
 from latent_ssm.training.feed import Split, feeds_for, longest_window, split
 from latent_ssm.training.loop import Trainer
 from latent_ssm.training.progress import Reporter
 from latent_ssm.training.session import Session, session_for
+
+LEAST_HELD_OUT = 400  # steps; with fewer, candidates are cross-validated
+FOLDS = 3
+SCORED_WINDOWS, SCORED_STEPS = 48, 2000
+TRIAL_PACE = 3  # a budget of steps is for the final fit, so a trial's share of it counts more
+
+
+def _folds(whole: Trajectories) -> list[Split]:
+    """Each holds out every third episode or, of fewer than three, a third of each."""
+    if len(whole) >= FOLDS:
+        turn = np.arange(len(whole)) % FOLDS
+        return [
+            Split(*(whole.select(whole.spans[x]) for x in (turn != k, turn == k)))
+            for k in range(FOLDS)
+        ]
+    cuts = whole.spans[:, :1] + whole.lengths[:, None] * np.arange(FOLDS + 1) // FOLDS
+    rests = (np.concatenate([cuts[:, [0, k]], cuts[:, [k + 1, -1]]]) for k in range(FOLDS))
+    return [
+        Split(whole.select(rest[rest[:, 1] > rest[:, 0]]), whole.select(cuts[:, k : k + 2]))
+        for k, rest in enumerate(rests)
+    ]
+
+
+@torch.no_grad()
+def _forecast_misses(
+    model: LatentSSM, held: Trajectories, firsts: np.ndarray, lead: int
+) -> np.ndarray:
+    """[B, H, Q]: the errors of what `predict` gives on held-out rows, the same for any model.
+
+    A history may reach back into training rows, as far as `firsts`, the sorted rows at which
+    stretches begin. So a short block is scored whole.
+    """
+    starts, stops = held.spans.T
+    earliest = firsts[np.searchsorted(firsts, starts, "right") - 1]
+    data = held.select(np.stack([np.maximum(earliest, starts - lead), stops], 1))
+    length = max(lead + 1, min(lead + SCORED_STEPS, longest_window(data)))
+    starts = data.window_starts(length)
+    rows = starts[:: 1 + len(starts) // SCORED_WINDOWS, None] + np.arange(length)
+    streams = zip(data.description.streams, data.observations_at(rows).values(), strict=True)
+    readings = [typed_for(stream, torch.from_numpy(x)).to(model.device) for stream, x in streams]
+    actions = action_vectors(data, rows[:, :-1]).to(model.action_low)
+    dts = torch.from_numpy(np.diff(data.time[rows])).float().to(model.device)
+    first, now = lead - model.history, lead - 1
+    state = model.infer(
+        [x[:, first:lead] for x in readings], actions[:, first:now], dts[:, first:now]
+    )
+    counts = [model.substeps_for(seconds) for seconds in dts[:, now:].amax(0).tolist()]
+    states = model.unroll(state, actions[:, now:], dts[:, now:], counts)
+    forecast = model.output_along(states, actions[:, now:]).clamp(
+        *model.code_stops().to(model.device)
+    )
+    misses = (forecast - model.embed(readings)[:, lead:]).cpu().numpy()
+    return misses[:, : max(1, len(counts) - 1)]  # the last reading lacks its input
 
 
 @dataclass(frozen=True)
 class BriefFits:
     """The `Trials` of `choose_spec`."""
 
-    parts: Split
+    splits: list[Split]
+    firsts: np.ndarray
     session: Session
     encoders: Mapping[str, nn.Module]
+    config: Config
 
-    def __call__(self, spec: Spec, share: float) -> Outcome:
+    def _fitted(self, spec: Spec, parts: Split, share: float, most_steps: int | None) -> LatentSSM:
         config = spec.config
+        limits = [most_steps, config.steps and round(TRIAL_PACE * share * config.steps)]
         budget = {
-            "minutes": config.minutes and share * config.minutes,
-            "steps": config.steps and max(1, round(share * config.steps)),
+            "minutes": config.minutes and share / self.folds * config.minutes,
+            "steps": min((steps for steps in limits if steps is not None), default=None),
         }
         model = build(
             spec.model_copy(update={"config": config.model_copy(update=budget)}), self.encoders
         )
         model.to(pick_device(config.device, spec.needs_float64))
-        feeds = feeds_for(model, Split(*(match(spec.description, part) for part in self.parts)))
         quiet = replace(self.session, started=time.monotonic(), reporter=Reporter(False, None))
-        with seeded(config.seed, model.device):
-            trainer = Trainer(
-                model, feeds, [s for s in spec.stages if "decoder" not in s.trains], quiet
+        stages = [stage for stage in spec.stages if "decoder" not in stage.trains]
+        with seeded(config.seed, model.device), torch.enable_grad():
+            if share and not self.interrupted:
+                Trainer(model, feeds_for(model, parts), stages, quiet).run()
+        return model.eval()
+
+    def __call__(
+        self, spec: Spec, share: float, lead: int = 0, most_steps: int | None = None
+    ) -> Outcome:
+        """Weights that were fitted to one of several folds are not kept."""
+        errors = []
+        for given in self.splits:
+            parts = Split(*(match(spec.description, part) for part in given))
+            model = self._fitted(spec, parts, share, most_steps)
+            misses = _forecast_misses(
+                model, parts.validation, self.firsts, max(lead, model.history)
             )
-            trainer.run()
-        weights = {name: values.cpu().numpy() for name, values in model.state_dict().items()}
-        return Outcome(trainer.schedule.at.best, spec.model_copy(update={"calibration": weights}))
+            errors.append(forecast_error(misses))
+        if self.folds == 1:
+            weights = {name: values.cpu().numpy() for name, values in model.state_dict().items()}
+            spec = spec.model_copy(update={"calibration": weights})
+        return Outcome(parallel.largest(statistics.geometric_mean(errors))[0], spec)
+
+    @property
+    def folds(self) -> int:
+        return len(self.splits)
+
+    @property
+    def spent(self) -> float:
+        seconds = 60 * (self.config.minutes or math.inf)
+        return parallel.largest((time.monotonic() - self.session.started) / seconds)[0]
 
     @property
     def interrupted(self) -> bool:
@@ -58,7 +148,12 @@ class BriefFits:
 def identify_in(session: Session, data: Trajectories, config: Config, encoder: Encoders) -> Spec:
     parts, own = split(data, config), encoders_by_stream(encoder, data.description)
     named = {data.description.streams[index].name: module for index, module in own.items()}
-    window, trials = min(map(longest_window, parts)), BriefFits(parts, session, named)
+    window, judged, whole = min(map(longest_window, parts)), [parts], split_at_gaps(data)
+    if parts.validation.steps < LEAST_HELD_OUT:
+        folds = _folds(whole.select(whole.spans[whole.lengths >= window]))
+        if all(len(part) and longest_window(part) >= window for fold in folds for part in fold):
+            judged = folds
+    trials = BriefFits(judged, np.sort(whole.spans[:, 0]), session, named, config)
     with seeded(config.seed):
         return choose_spec(parts.training, window, config, own, trials)
 

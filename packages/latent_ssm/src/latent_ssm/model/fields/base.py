@@ -2,9 +2,10 @@
 
 from torch import Tensor, nn
 
+from latent_ssm.errors import ConfigError
 from latent_ssm.model.layouts.base import Layout
 from latent_ssm.model.registry import Registry
-from latent_ssm.model.solvers import Rate
+from latent_ssm.model.solvers import Flow, Rate
 
 
 class Field(nn.Module):
@@ -12,6 +13,8 @@ class Field(nn.Module):
 
     Actions reach it standardised. Time is in units of `time_unit` seconds.
     """
+
+    network_weights: tuple[str, ...] = ()  # by name, those that a prior holds near zero
 
     def __init__(self, layout: Layout, width: int = 0) -> None:
         super().__init__()
@@ -28,6 +31,13 @@ class Field(nn.Module):
     def bind(self, drives: Tensor) -> Rate:
         """The field while `drives` [B, d] are held, on states as columns [D, B]."""
         return lambda states: self(states.T, drives).T
+
+    def flows(self, dts: Tensor) -> list[Flow]:
+        """The exponential solver's step for each row of `dts` [H, B], or one step for `dts` []."""
+        raise ConfigError("The solver 'exponential' is for the fields 'linear' and 'modal'.")
+
+    def constrain(self) -> None:
+        """Bring the weights back within any bounds, after Levenberg-Marquardt has moved them."""
 
 
 FIELDS = Registry[Field]("field")

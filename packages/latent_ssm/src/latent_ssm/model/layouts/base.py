@@ -10,7 +10,7 @@ from latent_ssm.model.layers import no_limits
 from latent_ssm.model.registry import Registry
 from latent_ssm.model.spec import Spec
 
-Step = Callable[[Tensor, Tensor, Tensor], Tensor]  # state, standardised action, seconds -> state
+Step = Callable[[Tensor, int], Tensor]  # a state [B, D] at one reading of the history -> the next
 FAR = 1e4  # ranges of the data: a bound this far out only keeps forecasts finite
 
 
@@ -27,6 +27,7 @@ class Layout(nn.Module):
 
     feedthrough = False  # whether `output` reads the action
     centre, spread = 0.0, 1.0  # of a number of the state
+    network_weights: tuple[str, ...] = ()  # by name, those that a prior holds near zero
 
     def __init__(self, spec: Spec, size: int) -> None:
         super().__init__()
@@ -36,6 +37,7 @@ class Layout(nn.Module):
         self.time_unit = self.stride_dt  # seconds in which the state changes by about one
         self.velocities: list[int] = []  # the rate of each coordinate, if the state holds them
         self.input_lags: list[int] = []  # numbers that only remember past inputs
+        self.integrators: list[int] = []  # coordinates on whose level nothing depends
 
     def state(self, codes: Tensor, actions: Tensor, dts: Tensor, step: Step) -> Tensor:
         """[B, D] at the last of `codes` [B, n, Q], after `actions` [B, n - 1, m] for `dts`."""
@@ -44,6 +46,9 @@ class Layout(nn.Module):
     def output(self, states: Tensor, actions: Tensor | None = None) -> Tensor:
         """The coordinates [..., Q] of states [..., D], under the actions applied from them on."""
         raise NotImplementedError
+
+    def settle(self, states: Tensor, actions: Tensor) -> None:
+        """Note what is worth knowing of a trained model's states [N, D] and actions [N, m]."""
 
     def prior(self) -> Prior:
         size = self.size

@@ -13,6 +13,9 @@ class Optimiser:
     """Trains one stage. The loop validates, keeps the best weights, and writes checkpoints."""
 
     converged = False  # ends the stage
+    cost = 1  # steps of the budget that one of its own counts for
+    steps_between_checks = 1  # at the least
+    judges_start = False  # whether its score is its own, so that the stage's start needs one too
 
     def __init__(self, objective: Objective, stage: Stage, feed: Feed) -> None:
         self.objective, self.stage, self.feed = objective, stage, feed
@@ -23,6 +26,10 @@ class Optimiser:
 
     def new_pool(self) -> None:
         """Called before the first step, and whenever the feed's tensors are other ones."""
+
+    def score(self, validation: Feed) -> float:
+        """The error that chooses among the weights of a stage."""
+        return self.objective.score(validation.spread())
 
     def step(self, schedule: Schedule) -> dict[str, Tensor]:
         """Change the weights once, and give the losses by name."""

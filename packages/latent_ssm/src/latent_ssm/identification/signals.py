@@ -1,0 +1,163 @@
+"""A sensor log on an even grid of time, and what regressions on its past say about the plant."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+
+from latent_ssm.data.arrays import spans_of
+
+RIDGE = 1e-9  # of a standardised signal's variance: collinear and constant signals get no weight
+MOST_WINDOWS = 12_000
+MOST_TERMS = 240  # lags of all signals, in a regression on the past
+LONGEST_DELAY = 128  # samples
+
+
+@dataclass(frozen=True)
+class Signals:
+    codes: np.ndarray  # [N, Q], standardised
+    actions: np.ndarray  # [N, m], standardised, and applied from each row on
+    lengths: np.ndarray  # of the stretches
+
+    @classmethod
+    def on_a_grid(
+        cls,
+        codes: np.ndarray,
+        actions: np.ndarray,
+        time: np.ndarray,
+        lengths: np.ndarray,
+        dt: float,
+    ) -> Self:
+        """Readings are interpolated, and each step takes the mean of its inputs."""
+        readings, inputs = [], []
+        for start, stop in spans_of(lengths):
+            stamps = time[start:stop] - time[start]
+            y, u = codes[start:stop], actions[start:stop]
+            if np.abs(np.diff(stamps) / dt - 1).max(initial=0) > 0.1:
+                impulses = np.cumsum([0 * u[0], *(u[:-1] * np.diff(stamps)[:, None])], 0)
+                grid = np.arange(0, stamps[-1] + dt / 2, dt)
+                both = np.column_stack([np.interp(grid, stamps, x) for x in (*y.T, *impulses.T)])
+                y, impulses = np.split(both, [y.shape[1]], 1)
+                u = np.diff(impulses, axis=0, append=impulses[-1:]) / dt
+            readings.append(y)
+            inputs.append(u)
+        counts = np.array([len(y) for y in readings])
+        return cls(np.concatenate(readings), np.concatenate(inputs), counts)
+
+    @property
+    def longest_window(self) -> int:
+        """The length of the stretch that a typical row is in, less its last row."""
+        return int(np.median(np.repeat(self.lengths, self.lengths))) - 1
+
+    @cached_property
+    def _totals(self) -> np.ndarray:
+        return np.cumsum(np.pad(self.actions, [(1, 0), (0, 0)]), 0)
+
+    def rows(self, length: int, stride: int = 1, most: int = MOST_WINDOWS) -> np.ndarray:
+        """[B, length]: windows all over the log, each followed by one more stride."""
+        spans = spans_of(self.lengths)
+        starts = np.concatenate([np.arange(a, b - length * stride) for a, b in spans])
+        if len(starts) > most:  # at random, since a pattern may beat with the input's
+            starts = np.random.default_rng(0).choice(starts, most, replace=False)
+        return starts[:, None] + stride * np.arange(length)
+
+    def mean_actions(self, rows: np.ndarray, stride: int) -> np.ndarray:
+        if stride == 1:
+            return self.actions[rows]
+        return (self._totals[rows + stride] - self._totals[rows]) / stride
+
+    def with_changes(self, outputs: list[int], stride: int) -> Self:
+        """With the change of `outputs` over the next stride in place of their level."""
+        codes = self.codes.copy()
+        codes[:, outputs] = np.roll(codes[:, outputs], -stride, 0) - codes[:, outputs]
+        return replace(self, codes=codes)
+
+    def lags_for(self, wanted: int, stride: int = 1) -> int:
+        """As many lags as the stretches, and the number of rows, leave room for."""
+        signals = self.codes.shape[1] + self.actions.shape[1]
+        room = min(self.longest_window // 3, len(self.codes) // (8 * signals)) // stride
+        return min(wanted, max(2, MOST_TERMS // signals), room)
+
+
+def regress(terms: np.ndarray, targets: np.ndarray, ridge: float = RIDGE) -> np.ndarray:
+    """The weights [T, K] from terms [N, K] to targets [N, T]."""
+    gram = terms.T @ terms + ridge * len(terms) * np.eye(terms.shape[1])
+    return np.linalg.solve(gram, terms.T @ targets).T
+
+
+def flat(windows: np.ndarray) -> np.ndarray:
+    return windows.reshape(len(windows), -1)
+
+
+def residuals(targets: np.ndarray, *terms: np.ndarray) -> np.ndarray:
+    design = np.column_stack([np.ones(len(targets)), *map(flat, terms)])
+    return targets - design @ regress(design, targets).T
+
+
+def _information(targets: np.ndarray, known: list[np.ndarray], added: np.ndarray) -> float:
+    """What `added` tells of the best-told of `targets` [N, T], beyond `known` and beyond chance.
+
+    It is the fall in the log of the residual variance, less the Bayesian information criterion's.
+    """
+    without, with_ = (residuals(targets, *x).var(0) + RIDGE for x in (known, [*known, added]))
+    return float(np.log(without / with_).max() - added[0].size * np.log(len(added)) / len(added))
+
+
+def coupling(signals: Signals) -> tuple[float, float]:
+    """What an input tells of the same sample's readings, and what past readings tell of it."""
+    rows = signals.rows(max(1, signals.lags_for(20)) + 1)
+    y, u = signals.codes[rows], signals.actions[rows]
+    at_once = _information(y[:, -1], [y[:, :-1], u[:, :-1]], u[:, -1])
+    return at_once, _information(u[:, -1], [u[:, :-1]], y[:, :-1])
+
+
+def innovations(signals: Signals, feedthrough: bool) -> np.ndarray:
+    """[Q]: the variance of what no linear forecast of one step foresees."""
+    rows = signals.rows(max(1, signals.lags_for(20)) + 1)
+    y, u = signals.codes[rows], signals.actions[rows]
+    return residuals(y[:, -1], y[:, :-1], u if feedthrough else u[:, :-1]).var(0) + RIDGE
+
+
+def dead_time(signals: Signals) -> int:
+    """The most samples by which any input clearly acts late."""
+    inputs, near = signals.actions.shape[1], max(1, signals.lags_for(10))
+    far = min(LONGEST_DELAY, signals.longest_window // 3, len(signals.codes) // 8)
+    if far <= near or inputs * far > 4 * MOST_TERMS:
+        return 0
+    rows = signals.rows(far + 1, most=MOST_WINDOWS // 2)
+    y, u = signals.codes[rows[:, -near - 1 :]], signals.actions[rows[:, :-1]]
+    terms = np.column_stack([np.ones(len(y)), flat(y[:, :-1]), flat(u.swapaxes(1, 2)), y[:, -1]])
+    gram = terms.T @ terms / len(terms) + RIDGE * np.eye(terms.shape[1])
+    outputs, delays = y.shape[2], list[int]()
+    for own in 1 + near * outputs + np.arange(inputs * far).reshape(inputs, far):
+        # With this input's lags last, oldest first, Cholesky's factor has what each adds.
+        order = [*np.setdiff1d(np.arange(len(gram) - outputs), own), *own, *range(-outputs, 0)]
+        factor = np.square(np.linalg.cholesky(gram[np.ix_(order, order)])[-outputs:])
+        added = factor[:, -outputs - far : -outputs] / factor[:, -outputs:].sum(1, keepdims=True)
+        newest = (len(terms) - len(gram)) * added.sum(0)[::-1].cumsum()  # χ², if they add nothing
+        freedom = outputs * np.arange(1, far + 1)
+        clear = newest > 1.5 * freedom + 6 * np.sqrt(2 * freedom) + 10
+        delay = int(clear.argmax())
+        # A smooth input's newest lags follow from its older ones, so they add nothing either.
+        others, lags = np.delete(u, len(delays), 2), u[:, ::-1, len(delays)]
+        prompt, late = (
+            np.log(
+                residuals(y[:, -1], y[:, :-1], others, lags[:, k : k + near]).var(0) + RIDGE
+            ).sum()
+            for k in (0, delay)
+        )
+        delays.append(delay if late < prompt else 0)
+    return max(delays, default=0)
+
+
+def memory(signals: Signals, longest: int) -> int:
+    """The steps, up to `longest`, over which the slowest reading changes by its own spread."""
+    steps = 1
+    while 2 * steps <= min(longest, signals.longest_window // 2):
+        before, after = signals.codes[signals.rows(2, steps, 2000)].swapaxes(0, 1)
+        changes = np.square(after - before).mean(0)
+        if changes[changes > 0].min(initial=1) >= 1:
+            break
+        steps *= 2
+    return steps

@@ -1,0 +1,117 @@
+"""The best linear start of each size, among subspace models at several strides."""
+
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from latent_ssm.identification import subspace
+from latent_ssm.identification.signals import innovations
+from latent_ssm.identification.structure import Structure
+from latent_ssm.identification.subspace import Linear, Subspace
+
+SIZES = (1, 2, 3, 4, 5, 6, 8, 10, 12, 14, 16, 18, 20, 24, 28, 32, 36, 40)
+LEAST_VARIANCE = 1e-8  # of an error, as a share of the signal's: float32 holds little more
+RUN_AWAY = 25.0  # likewise, the most that an error counts for
+WINDOWS, MOST_STEPS = 24, 2000
+PATIENCE = 5  # sizes in a row that gain nothing
+NEARLY = 1.1  # a ratio of errors that the choice of windows alone can make
+
+
+def forecast_error(misses: np.ndarray) -> float:
+    """One figure for errors [B, H, Q] of standardised coordinates.
+
+    It is the geometric mean of the RMSE over the coordinates, and over the whole horizon (which
+    counts twice), its first quarter and its first sixteenth. The short ones still tell models
+    apart on a plant that is unstable, or driven by noise.
+    """
+    sizes = np.nan_to_num(np.abs(misses), nan=np.inf).clip(max=RUN_AWAY**0.5)
+    squares = np.square(sizes, dtype=float).mean(0)
+    spans = [squares[: -(-len(squares) // part)].mean(0) for part in (1, 1, 4, 16)]
+    return float(np.exp(np.log(np.array(spans) + LEAST_VARIANCE).mean() / 2))
+
+
+class Start(NamedTuple):
+    error: float  # on the training data
+    model: Linear
+    gains: np.ndarray
+
+
+class Starts:
+    def __init__(self, structure: Structure) -> None:
+        self.signals = signals = structure.signals
+        self.feedthrough, self.history = structure.feedthrough, structure.histories[-1]
+        self.noise = innovations(signals, self.feedthrough)
+        horizon, delay = structure.horizon, structure.delay
+        length = min(self.history + min(4 * horizon, MOST_STEPS), 3 * signals.longest_window // 4)
+        rows = signals.rows(max(self.history + 1, length), most=WINDOWS)
+        self.windows = signals.codes[rows], signals.actions[rows]
+        wanted = [(1, 12), (1, 40), (4, 12), (16, 12), (64, 12), (1 + delay // 24, 40)]
+        possible = {
+            (s, signals.lags_for(lags, s)) for s, lags in wanted if 8 * s < horizon + 8 * delay
+        }
+        self.readings = sorted({(s, n) for s, n in possible if n > 1} or {(1, 1)})
+        self._subspace, self.at = cache(self._decompose), cache(self._best)
+
+    def shorten(self, history: int) -> None:
+        """Read states from fewer samples from now on. Forecasts start at the same rows."""
+        y, u = (values[:, self.history - history :] for values in self.windows)
+        self.windows, self.history, self.at = (y, u), history, cache(self._best)
+
+    def error_with(self, start: Start, history: int) -> float:
+        y, u = (values[:, self.history - history :] for values in self.windows)
+        return forecast_error(subspace.misses(start.model, start.gains[:history], y, u))
+
+    def _decompose(self, reading: tuple[int, int], integrators: tuple[int, ...]) -> Subspace:
+        """`reading` is a stride and its lags."""
+        return Subspace(self.signals, *reading, self.feedthrough, list(integrators))
+
+    def _start(self, model: Linear) -> Start:
+        gains = subspace.kalman_gains(model, self.noise, self.history)
+        error = forecast_error(subspace.misses(model, gains, *self.windows))
+        return Start(error, model, gains)
+
+    def _best(self, size: int, integrators: tuple[int, ...]) -> Start | None:
+        """None if the data cannot give so many states."""
+        order, starts = size - len(integrators), []
+        for reading in self.readings:
+            found = self._subspace(reading, integrators)
+            if not 0 <= order <= found.most_order:
+                continue
+            start = self._start(found.model(order, stable=True))
+            if found.grows(order):
+                unstable = self._start(found.model(order, stable=False))
+                start = unstable if NEARLY**2 * unstable.error < start.error else start
+            starts.append(start)
+        return min(starts, key=lambda start: start.error, default=None)
+
+    def knee(self, integrators: tuple[int, ...], sizes: tuple[int, ...] = SIZES) -> Start | None:
+        """The smallest that is nearly as good as any."""
+        starts: list[Start] = []
+        for size in sizes:
+            if start := self.at(size, integrators):
+                starts.append(start)
+            errors = [start.error for start in starts]
+            if len(errors) > PATIENCE and NEARLY * min(errors[-PATIENCE:]) > min(
+                errors[:-PATIENCE]
+            ):
+                break
+        return next((start for start in starts if start.error <= NEARLY * min(errors)), None)
+
+    def with_integrators(self, plain: Start, outputs: list[int], fixed_size: bool) -> Start | None:
+        """A start in which as many of `outputs` as can be are integrators, if any can.
+
+        Any model can gain an integrator that does nothing, so one that needs more states for it
+        must be clearly better.
+        """
+        best, pairs = plain, self.signals.codes[self.signals.rows(2, 1, 2000)]
+        before, after = pairs[:, 0], pairs[:, 1]
+        slow = np.square(after - before).mean(0) < 0.2 * before.var(0)
+        for output in (output for output in outputs if slow[output]):
+            free, size = (*best.model.integrators, output), best.model.size
+            sizes = [size] if fixed_size else range(max(1, size - 1), size + 2)
+            for start in filter(None, (self.at(size, free) for size in sizes)):
+                if start.error < best.error * NEARLY ** (1 if start.model.size <= size else -2):
+                    best = start
+                    break
+        return None if best is plain else best

@@ -1,0 +1,134 @@
+"""What all the plain candidates of a sensor log share: feedthrough, dead time and the history."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from latent_ssm.config import Config
+from latent_ssm.data.description import Description
+from latent_ssm.data.trajectories import Trajectories
+from latent_ssm.errors import ConfigError
+from latent_ssm.identification.signals import Signals, coupling, dead_time, memory
+from latent_ssm.model.spec import Guess, Timing
+
+HISTORIES, MOST_HISTORY = (20, 50), 256
+SHORT_DELAY = 15  # samples, which the usual history covers
+LEAST_HORIZON, MOST_HORIZON = 100, 300  # steps of training, to start with
+LEAST_INFORMATION = 0.02  # a share of the residual variance
+MOST_MERGED, MOST_LOST = 16, 0.02  # the share of a signal's variance that merging may lose
+
+
+@dataclass(frozen=True)
+class Structure:
+    signals: Signals
+    timing: Timing
+    histories: list[int]  # to choose from, the shorter first
+    horizon: int  # in samples, within which the plant forgets little
+    merged: int  # samples that training may take as one step
+    feedthrough: bool
+    delay: int  # in samples
+    sensors: dict[int, str]  # by coordinate, those that are no angle
+    integrators: tuple[int, ...] | None  # as the user gave them
+    guesses: list[Guess]
+
+    @property
+    def levels(self) -> list[int]:
+        """The coordinates that could be integrators."""
+        return list(self.sensors)
+
+    def guesses_with(self, integrators: list[int]) -> list[Guess]:
+        choice = ", ".join(self.sensors[index] for index in integrators) or "none"
+        reason = (
+            "Forecasts are as good where nothing depends on their level."
+            if integrators
+            else "No sensor's level could be left out of the dynamics without worse forecasts."
+        )
+        return [*self.guesses, Guess(setting="integrators", choice=choice, reason=reason)]
+
+
+def _plain_sensors(description: Description) -> dict[int, str]:
+    sensors, first = dict[int, str](), 0
+    for stream in description.streams:
+        pairs = zip(stream.column_names, stream.column_periods, strict=True)
+        names = [name for name, period in pairs if not period]
+        sensors |= dict(enumerate(names, first))
+        first += 2 * stream.channels - len(names)  # an angle is a cosine and a sine, at the end
+    return sensors
+
+
+def _feedthrough(signals: Signals) -> tuple[bool, str]:
+    at_once, feedback = coupling(signals) if signals.actions.shape[1] else (0, 0)
+    if at_once < LEAST_INFORMATION:
+        return False, "No input tells anything of the readings at its own sample."
+    # Feedback looks the same. But then the readings explain most of what is new in the input.
+    if feedback > LEAST_INFORMATION and at_once + feedback > np.log(2):
+        return False, "The inputs follow the readings, as under feedback."
+    return True, "An input tells of the readings at its own sample, and does not follow them."
+
+
+def _merged(signals: Signals, most: int) -> int:
+    """The longest run of samples over which every signal is nearly constant."""
+    merged = 1
+    while 2 * merged <= most:
+        rows = signals.rows(2 * merged, most=2000)
+        both = np.concatenate([signals.codes[rows], signals.actions[rows]], 2)
+        if both.var(1).mean(0).max() > MOST_LOST:
+            break
+        merged *= 2
+    return merged
+
+
+def find_structure(
+    config: Config,
+    sample: Trajectories,
+    codes: np.ndarray,
+    actions: np.ndarray,
+    longest_window: int,
+) -> Structure:
+    """`codes` [N, Q] and `actions` [N, m] are those of `sample`, standardised."""
+    time, stride = sample.time[sample.rows], config.stride or 1
+    dt = stride * sample.dt
+    signals = Signals.on_a_grid(codes, actions, time, sample.lengths, dt)
+    feedthrough, why = _feedthrough(signals)
+    delay = dead_time(signals) if config.dead_time is None else round(config.dead_time / dt)
+    room = int(np.clip(longest_window // stride // 3, 2, MOST_HISTORY))
+    wanted = [HISTORIES[0] + delay] if delay > SHORT_DELAY else HISTORIES
+    histories = sorted({config.history or min(lags, room) for lags in wanted})
+    steps = np.diff(time)[np.setdiff1d(np.arange(len(time) - 1), sample.lengths.cumsum() - 1)]
+    uneven = bool(steps.std() > 0.01 * sample.dt)
+    timing = Timing(dt=sample.dt, stride_dt=dt, stride=stride, lags=histories[0], uneven=uneven)
+    sensors, integrators = _plain_sensors(sample.description), None
+    if config.integrators is not None:
+        if unknown := [name for name in config.integrators if name not in sensors.values()]:
+            raise ConfigError(
+                f"integrators names {unknown[0]!r}, but the sensors that are no angle are "
+                f"{', '.join(sensors.values()) or 'none'}."
+            )
+        integrators = tuple(index for index, name in sensors.items() if name in config.integrators)
+    late = f"An input tells nothing of the readings of the next {delay} samples."
+    guesses = [
+        Guess(setting="feedthrough", choice=str(feedthrough).lower(), reason=why),
+        Guess(
+            setting="dead_time",
+            choice=f"{delay * dt:.3g} s",
+            reason=late if delay else "No input clearly acts late.",
+        ),
+    ]
+    feedthrough = feedthrough if config.feedthrough is None else config.feedthrough
+    remembered = 2 * memory(signals, MOST_MERGED * LEAST_HORIZON)
+    merged = 1 if feedthrough else _merged(signals, min(MOST_MERGED, remembered // LEAST_HORIZON))
+    horizon = int(np.clip(remembered, LEAST_HORIZON, merged * MOST_HORIZON)) + min(
+        delay, MOST_HISTORY
+    )
+    return Structure(
+        signals,
+        timing,
+        histories,
+        horizon,
+        merged,
+        feedthrough and actions.shape[1] > 0,
+        delay,
+        sensors,
+        integrators,
+        guesses,
+    )

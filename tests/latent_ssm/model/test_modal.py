@@ -1,0 +1,53 @@
+"""The modal field's step against the matrix exponential, and its order of accuracy."""
+
+import numpy as np
+import pytest
+import torch
+from scipy import linalg
+
+import latent_ssm
+from latent_ssm import Config
+from latent_ssm.model.building import build
+from latent_ssm.model.fields.modal import integrals
+
+BLOCKS = {
+    "oscillation": [[-0.01, 3.0], [-3.0, -0.01]],
+    "double integrator": [[0.0, 1.0], [0.0, 0.0]],
+    "repeated pole": [[-0.5, 2.0], [0.0, -0.5]],
+    "stiff": [[-9.0, 0.0], [1.0, -1e-5]],
+}
+
+
+@pytest.mark.parametrize("block", BLOCKS.values(), ids=BLOCKS)
+def test_integrals_are_those_of_the_matrix_exponential(block):
+    dts = torch.tensor([1e-3, 0.4, 1.0])
+    for share, found in zip((0.5, 1), integrals(torch.tensor([block]), dts), strict=True):
+        for dt, integral in zip(share * dts.numpy(), found[:, 0], strict=True):
+            exact = linalg.expm(dt * np.block([[np.array(block), np.eye(2)], [np.zeros((2, 4))]]))
+            np.testing.assert_allclose(integral, exact[:2, 2:], rtol=1e-4, atol=1e-5 * dt)
+
+
+@pytest.fixture(scope="module")
+def bent(spring_log):
+    """A model of three states, whose network is far from zero."""
+    config = Config(field="modal", order=3, steps=1)
+    model = build(latent_ssm.training.trials.identify(spring_log, config, progress=False)).for_use()
+    model.field.last.normal_(generator=torch.Generator().manual_seed(0)).mul_(0.3)
+    return model
+
+
+def test_the_step_is_of_second_order_in_the_network(bent):
+    state, action, dt = torch.tensor([[0.5, -1.0, 0.3]]), torch.tensor([[0.7]]), torch.tensor([0.4])
+    exact = bent.advance(state, bent.drive(action), dt, 400, "rk4")
+    coarse, fine = ((bent.step(state, action, dt, count) - exact).norm() for count in (16, 32))
+    assert coarse / fine == pytest.approx(4, rel=0.15)
+
+
+@pytest.mark.parametrize("jitter", [0, 0.5])
+def test_a_rollout_is_its_steps_in_turn(bent, jitter):
+    generator = torch.Generator().manual_seed(0)
+    state, actions = (torch.randn(*shape, generator=generator) for shape in [(2, 3), (2, 150, 1)])
+    dts = 0.1 * (1 - jitter * torch.rand(2, 150, generator=generator))
+    for k, expected in enumerate(bent.unroll(state, actions, dts).unbind(1)):
+        state = bent.step(state, actions[:, k], dts[:, k])
+        torch.testing.assert_close(state, expected, rtol=1e-3, atol=1e-4)
