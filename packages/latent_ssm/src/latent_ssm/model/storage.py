@@ -17,6 +17,7 @@ from latent_ssm.data.splits import TrainedParts
 from latent_ssm.errors import RunError, summarise
 from latent_ssm.files import Json, Purpose, StrPath, atomic, check_writable, purpose_of
 from latent_ssm.model import migrations
+from latent_ssm.model.effects import InputEffect
 from latent_ssm.model.spec import Spec
 
 FORMAT = "latent-ssm-run"
@@ -40,6 +41,7 @@ class RunRecord(Spec):
     format: str = FORMAT
     format_version: int = FORMAT_VERSION
     trained_parts: TrainedParts = {}
+    input_effects: tuple[InputEffect, ...] | None = None  # read by training.inputs.input_effects
     data_files: tuple[str, ...] = ()  # stored relative to the run, so that both can move
 
     def as_json(self, folder: StrPath) -> str:

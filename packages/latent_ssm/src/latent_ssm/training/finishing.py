@@ -11,6 +11,7 @@ from latent_ssm.model.api import LatentSSM
 from latent_ssm.model.reading import action_vectors
 from latent_ssm.model.readout import Readout
 from latent_ssm.training.feed import Feed
+from latent_ssm.training.inputs import judge_inputs
 
 KEPT_STATES = 4096
 KEPT_WINDOWS = 64
@@ -61,6 +62,7 @@ def finish(model: LatentSSM, training: Feed, validation: Feed, readout_steps: in
         "validation_actions": held.actions.cpu(),
         "validation_dts": held.dts.cpu(),
     }
+    judge_inputs(model, pool)
 
 
 def _fit_readout(
