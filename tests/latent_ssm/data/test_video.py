@@ -159,7 +159,7 @@ def test_frames_are_dropped_where_the_log_has_no_record(tmp_path, write_video):
     time = np.delete(np.arange(15, 135), range(40, 60)) / 100  # a gap from 0.54 to 0.75 s
     log = write_log(tmp_path / "log.csv", time=time, u=np.where(time == 1.05, np.nan, 1))
     data = read(clip, log=log, inputs="u", offset=0)
-    assert [numbers(e.observations) for e in data] == [[2, 3, 4, 5], [8, 9, 10], [11, 12, 13]]
+    assert [numbers(e.observations) for e in data] == [[2, 3, 4, 5], [8, 9, 10, 11, 12, 13]]
     assert all(episode.actions == pytest.approx(1) for episode in data)
 
 
@@ -185,16 +185,34 @@ def test_the_offset_of_a_log_is_found(tmp_path, write_video, policy, offset):
     assert error.std() < 0.1 * truth.actions.std()
 
 
-@pytest.mark.parametrize("logged", ["periodic", "unrelated"])
+@pytest.mark.parametrize(("rate", "lost", "episodes"), [(250, 5, 1), (10, 3, 7)])
+def test_a_loggers_hiccups_do_not_hide_the_offset(tmp_path, rate, lost, episodes):
+    truth = read(pendulum_env.generate(tmp_path / "truth.h5", policy="random", steps=200))[0]
+    np.save(tmp_path / "clip.npy", truth.observations)
+    rows = np.arange(22 * rate)
+    time = rows[rows % (3 * rate) >= lost] / rate
+    torque = truth.actions[np.clip((time - 1.2 + 1e-6) // 0.1, 0, 199).astype(int), 0]
+    log = write_log(tmp_path / "log.csv", time=time, torque=torque)
+    data, notes = read_with_notes(tmp_path / "clip.npy", log=log, inputs="torque", dt=0.1)
+    offset = float(" ".join(notes).split("estimated offset ")[1].split()[0])
+    assert (offset, len(data)) == (pytest.approx(1.2, abs=0.01), episodes)
+
+
+@pytest.mark.parametrize("logged", ["periodic", "two sines", "three sines", "unrelated"])
 def test_no_shift_is_applied_without_evidence(tmp_path, write_video, logged):
+    rates = {"two sines": [1.3, 3.4], "three sines": [1, 2, 3]}.get(logged, [np.pi])
+
+    def push(time):
+        return sum(np.sin(rate * time) for rate in rates) / len(rates)
+
     def field(state, time):
-        return state[1], -4.9 * np.sin(state[0]) - 0.3 * state[1] + np.sin(np.pi * time)
+        return state[1], -4.9 * np.sin(state[0]) - 0.3 * state[1] + push(time)
 
     angles = odeint(field, [0, 0], np.arange(0, 60, 0.1))[300:, 0]
     clip = write_video(tmp_path / "clip.mp4", pendulum_env.draw(angles))
     time = np.arange(0, 31, 0.02)
     noise = np.random.default_rng(0).normal(size=len(time))
-    torque = np.sin(np.pi * (time - 0.7)) if logged == "periodic" else noise
+    torque = noise if logged == "unrelated" else push(time + 29.3)
     sources = [clip, write_log(tmp_path / "log.csv", time=time, torque=torque)]
     data, notes = read_with_notes(sources, inputs="torque")
     assert "could not be estimated with confidence" in "".join(notes)

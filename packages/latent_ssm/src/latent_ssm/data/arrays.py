@@ -8,10 +8,11 @@ import numpy as np
 from latent_ssm.data.description import MAX_INPUTS, UNNAMED, Actions, Stream
 from latent_ssm.errors import DataError
 
+Values = Any  # what users pass: an array, a tensor, nested lists, or a dict of those
 MAX_SIGNED_CHOICES = 16
 
 
-def as_numbers(name: str, values: Any) -> np.ndarray:
+def as_numbers(name: str, values: Values) -> np.ndarray:
     """`values` as a NumPy array of real numbers, from an array, a tensor or nested lists."""
     try:
         array = np.asarray(values.detach().cpu() if hasattr(values, "detach") else values)
@@ -53,7 +54,7 @@ def spans_of(lengths: Sequence[int] | np.ndarray) -> np.ndarray:
     return np.stack([ends - np.asarray(lengths, np.int64), ends], axis=1)
 
 
-def episodes_of(name: str, values: Any, steps: Sequence[int] | None = None) -> list[np.ndarray]:
+def episodes_of(name: str, values: Values, steps: Sequence[int] | None = None) -> list[np.ndarray]:
     """One finite array for each episode, alike but for length. `steps` gives the lengths due."""
     if not isinstance(values, list | tuple):
         values = np.atleast_1d(as_numbers(name, values))
@@ -80,7 +81,9 @@ def episodes_of(name: str, values: Any, steps: Sequence[int] | None = None) -> l
     return episodes
 
 
-def join_observations(observations: Any) -> tuple[list[Stream], dict[str, np.ndarray], list[int]]:
+def join_observations(
+    observations: Values,
+) -> tuple[list[Stream], dict[str, np.ndarray], list[int]]:
     """The streams' descriptions, their flat rows, and the rows in each episode."""
     if isinstance(observations, list | tuple) and observations:
         first = observations[0]
@@ -121,7 +124,7 @@ def join_observations(observations: Any) -> tuple[list[Stream], dict[str, np.nda
     return streams, rows, lengths
 
 
-def join_actions(actions: Any, lengths: Sequence[int]) -> tuple[Actions, np.ndarray]:
+def join_actions(actions: Values, lengths: Sequence[int]) -> tuple[Actions, np.ndarray]:
     """The inputs' description, and one row for each observation: an episode's last is padding."""
     if actions is None:
         return Actions(), np.zeros((sum(lengths), 0), np.float32)
@@ -165,7 +168,7 @@ def number_choices(
     return Actions(kind="discrete", size=len(choices), first=choices.start), indices
 
 
-def join_times(dt: float | None, times: Any, lengths: Sequence[int]) -> np.ndarray:
+def join_times(dt: float | None, times: Values, lengths: Sequence[int]) -> np.ndarray:
     if (dt is None) == (times is None):
         raise DataError("Give either dt, the seconds between observations, or times.")
     if dt is not None:
@@ -175,7 +178,7 @@ def join_times(dt: float | None, times: Any, lengths: Sequence[int]) -> np.ndarr
     return join_columns("times", times, lengths)
 
 
-def join_columns(name: str, values: Any, lengths: Sequence[int]) -> np.ndarray:
+def join_columns(name: str, values: Values, lengths: Sequence[int]) -> np.ndarray:
     """One float64 for each observation."""
     episodes = episodes_of(name, values, lengths)
     if episodes[0].ndim != 1:

@@ -5,7 +5,6 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import h5py
 import numpy as np
@@ -76,7 +75,7 @@ class DiskRows:
                 self._handles[handle] = h5py.File(path, rdcc_nbytes=1 << 20)[key]
         return self._handles[handle]
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {**self.__dict__, "_handles": {}}
 
     def __len__(self) -> int:
@@ -138,7 +137,7 @@ class Writer:
     def append(self, key: str, rows: np.ndarray) -> None:
         if key not in self.file:
             chunk = max(1, CHUNK_BYTES // max(1, rows[:1].nbytes))
-            options: dict[str, Any] = {
+            options: dict[str, object] = {
                 "maxshape": (None, *(size or None for size in rows.shape[1:])),
                 "chunks": (chunk, *(size or 1 for size in rows.shape[1:])),
                 "compression": "lzf" if rows.ndim > 2 else None,  # sensor noise does not compress

@@ -1,13 +1,13 @@
 """Show what a dataset holds, in a few lines and in a picture."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import numpy as np
 from matplotlib import rc_context
 from matplotlib.figure import Figure, SubFigure
 
 from latent_ssm.data.description import Stream
+from latent_ssm.data.hdf5 import DiskRows
 from latent_ssm.data.trajectories import Trajectories
 from latent_ssm.files import Purpose, StrPath, replacing
 
@@ -70,7 +70,7 @@ def summarise(data: Trajectories) -> list[tuple[str, str]]:
     return lines
 
 
-def _between(low: Any, high: Any, spec: str = "") -> str:
+def _between(low: float, high: float, spec: str = "") -> str:
     """By default with enough digits to tell the two apart."""
     nearness = max(abs(low), abs(high)) / (high - low) if high > low else 1
     spec = spec or f".{4 + int(np.log10(max(nearness, 1)))}g"
@@ -92,7 +92,9 @@ def _channels(
     ]
 
 
-def _range(data: Trajectories, values: Any) -> tuple[np.ndarray, np.ndarray, bool]:
+def _range(
+    data: Trajectories, values: np.ndarray | DiskRows
+) -> tuple[np.ndarray, np.ndarray, bool]:
     """The least and greatest of each channel, and whether every row was read."""
     size = max(
         1, SCAN_BYTES // SCAN_BLOCKS // (int(np.prod(values.shape[1:])) * values.dtype.itemsize)

@@ -4,13 +4,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from os import PathLike
 from pathlib import Path
-from typing import Any, NamedTuple, Self, overload
+from typing import NamedTuple, Self, overload
 
 import numpy as np
 from pydantic import ValidationError
 
 from latent_ssm.data import arrays, hdf5
 from latent_ssm.data.angles import detect_period
+from latent_ssm.data.arrays import Values
 from latent_ssm.data.description import Actions, Description, Label, Stream
 from latent_ssm.errors import DataError, summarise
 from latent_ssm.files import Purpose, StrPath
@@ -20,7 +21,7 @@ BLOCK_BYTES = 1 << 25
 
 
 class Episode(NamedTuple):
-    observations: Any  # [T + 1, ...], or a dict of such arrays
+    observations: Values  # [T + 1, ...], or a dict of such arrays
     actions: np.ndarray  # [T, m], or [T] indices
     times: np.ndarray  # [T + 1] seconds
     labels: dict[str, np.ndarray]  # each [T + 1]
@@ -54,12 +55,12 @@ class Trajectories:
     @classmethod
     def from_arrays(
         cls,
-        observations: Any,
-        actions: Any = None,
+        observations: Values,
+        actions: Values = None,
         dt: float | None = None,
         *,
-        times: Any = None,
-        labels: Mapping[str, Any] | None = None,
+        times: Values = None,
+        labels: Mapping[str, Values] | None = None,
         columns: Sequence[str] | Mapping[str, Sequence[str]] = (),
         input_columns: Sequence[str] = (),
     ) -> Self:
@@ -163,7 +164,7 @@ class Trajectories:
     def checked(self, where: str) -> Self:
         """Itself, once the arrays are known to agree with each other and with the description."""
         rows, inputs = len(self.time), self.description.actions
-        due: dict[str, tuple[Any, tuple[int, ...]]] = {
+        due: dict[str, tuple[np.ndarray | hdf5.DiskRows, tuple[int, ...]]] = {
             f"stream {s.name!r}": (self.streams[s.name], s.shape) for s in self.description.streams
         }
         due["actions"] = (self.actions, () if inputs.discrete else (inputs.size,))
@@ -212,7 +213,7 @@ class Trajectories:
     def __getitem__(self, index: int) -> Episode: ...
     @overload
     def __getitem__(self, index: slice | Sequence[int] | np.ndarray) -> Self: ...
-    def __getitem__(self, index: Any) -> Episode | Self:
+    def __getitem__(self, index: int | slice | Sequence[int] | np.ndarray) -> Episode | Self:
         """One episode, or the `Trajectories` of several."""
         if not isinstance(index, int | np.integer):
             return self.select(self.spans[index])
@@ -232,7 +233,7 @@ class Trajectories:
         shapes = ", ".join(f"{s.name} {s.shape}" for s in self.description.streams)
         return f"Trajectories({len(self)} episodes, {self.steps} steps, {shapes})"
 
-    def select(self, spans: Any) -> Self:
+    def select(self, spans: Values) -> Self:
         """The same arrays with other episodes: [E, 2] rows, none crossing an episode's end."""
         return replace(self, spans=np.asarray(spans, np.int64).reshape(-1, 2))
 

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import closing
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -19,9 +18,9 @@ from latent_ssm.data.readers.options import Options
 from latent_ssm.data.readers.recording import Recording
 from latent_ssm.data.readers.video import open_image
 from latent_ssm.errors import DataError, import_extra
+from latent_ssm.files import Json
 
 BOOKKEEPING = {"timestamp", "frame_index", "episode_index", "index", "task_index"}
-Json = dict[str, Any]
 
 
 def read_lerobot(root: Path, options: Options) -> Iterator[Recording]:

@@ -14,22 +14,30 @@ SLACK = 0.05  # of a frame: an estimated offset may put the first frame just bef
 
 
 class Log:
-    """A log as functions of time. They give NaN in its gaps and beyond its ends."""
+    """A log as functions of time. They give NaN in its gaps and beyond its ends.
 
-    def __init__(self, recording: Recording, slack: float) -> None:
+    A pause within one frame's `step` is no gap: the frames are further apart themselves.
+    """
+
+    def __init__(self, recording: Recording, step: float) -> None:
         broken = np.concatenate([[0], recording.breaks().cumsum()])
         self.rows = np.flatnonzero(np.isfinite(recording.time))
         self.time = recording.time[self.rows]
         if len(self.time) < 2 or (np.diff(self.time) <= 0).any():
             raise DataError(f"{recording.where}: a log needs two rows or more, on one clock.")
         # [N]: whether the stretch from each row to the next is on record.
-        self.joined = np.append(np.diff(broken[self.rows]) == 0, False)
+        self.joined = (np.diff(broken[self.rows]) == 0) | (np.diff(self.time) <= step)
+        self.joined = np.append(self.joined, False)
         self.end = self.time[-1] + np.median(np.diff(self.time))  # the last input is held too
-        self.slack = slack
+        self.step, self.slack = step, SLACK * step
 
     def means(self, values: np.ndarray, stamps: np.ndarray) -> np.ndarray:
         """[F - 1]: the time-average of a held input between each stamp and the next."""
         values, edges = values[self.rows], np.append(self.time, self.end)
+        filled = np.flatnonzero(np.isfinite(values))
+        latest = np.searchsorted(filled, np.arange(len(values)), "right")  # counting from 1
+        brief = np.append(False, np.diff(edges[np.append(filled, -1)]) <= self.step)[latest]
+        values = np.where(brief, np.append(np.nan, values[filled])[latest], values)
         known = np.isfinite(values) & np.append(self.joined[:-1], True)
 
         def integral(heights: np.ndarray) -> np.ndarray:
@@ -68,8 +76,10 @@ def attach(video: Recording, table: Recording, offset: float | None) -> Recordin
             f"{video.where} is not a run of frames, so {table.where} cannot be its log."
         )
     step = float(np.median(np.diff(video.time)))
-    log = Log(table, SLACK * step)
     video.notes += table.notes
+    log = Log(table, step)
+    if len(gaps := np.flatnonzero(~log.joined[:-1])):
+        video.note(f"{table.where} has a gap before {table.places(log.rows[gaps + 1])}.")
     stated, offset = offset is not None, offset or 0.0
     apart = video.time[-1] + offset <= log.time[0] or video.time[0] + offset >= log.end
     estimate = None

@@ -1,24 +1,54 @@
 """Estimate how a log's clock is shifted from its video's, from how the inputs move the picture.
 
 An input accelerates what the camera sees, in a direction that depends on the pose. So at the
-right shift, the input around each frame is close to a linear function of the picture's second
-difference, its products with the pose, the pose itself and the velocity.
+right shift, the input is close to a linear function of the picture's acceleration, its products
+with the pose, the pose itself and the velocity. Both sides are smoothed alike, which removes the
+camera's noise and keeps the equation.
+
+A few sines fit almost perfectly at any shift, since a mix of pose and velocity can take any
+phase. So one or two sines are no evidence, and a shift counts only if the others leave a real share
+of the inputs unexplained.
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
+from scipy.ndimage import gaussian_filter1d, minimum_filter1d
 
 from latent_ssm.data.readers.frames import Frames
 
-MAX_FRAMES = 1500  # that the fit uses, spread over the video
-MIN_FRAMES = 80
-MAX_INPUTS = 8
 REACH = 1000  # frames searched on either side
-STRIDES = (1, 3, 9)  # at a high frame rate, noise swamps the difference of adjacent frames
+MAX_FRAMES = 20_000
+MAX_ROWS = 1000  # of the regression, spread over those frames
+MIN_ROWS = 50
+MAX_INPUTS = 8
 COMPONENTS = 4
 BLUR = 0.3  # of the picture's side
-RIVALS = 4  # other promising shifts that the best must beat
+WIDTHS = (0.7, 1.5, 3.0, 6.0, 12.0)  # of the smoothing, in frames
+SUBDIVISIONS = 16  # of a frame, to which the inputs are resampled
+SHIFTS_AT_ONCE = 100
+PEAKS = 6  # promising shifts that are examined closely
+FOLDS = 10
+# Below this share of the inputs, a misfit says more of the equation's faults than of the shift.
+MODEL_ERROR = 0.02
+LOCAL_ERROR = 1e-3  # the same, between shifts a frame apart, where those faults nearly cancel
+RIVAL_MARGIN = np.log(1.75)  # on held-out rows
+SCAN_MARGIN = np.log(1.1)  # on all rows, over every other shift
+CHANCE = 30  # over the independent samples: the lead that luck can give
+NEIGHBOUR_MARGIN = np.log(1.25)
+
+
+class _Take(NamedTuple):
+    time: np.ndarray  # [F], evenly spaced
+    pose: np.ndarray  # [F, COMPONENTS]
+
+
+class _Peak(NamedTuple):
+    shift: float
+    misfit: float  # the log of the share that is unexplained, on held-out rows
+    sharpness: float  # how much worse the fit is a frame away
+    samples: float  # independent ones
 
 
 def estimate_offset(
@@ -31,19 +61,73 @@ def estimate_offset(
 ) -> float | None:
     """The log's time at the video's time 0, or None unless one shift clearly fits best."""
     step = float(np.median(np.diff(time)))
-    takes = np.searchsorted(cuts, np.arange(len(time)), "right")
-    for stride in STRIDES:
-        middles = np.flatnonzero(takes[2 * stride :] == takes[: -2 * stride]) + stride
-        shifted = time[middles] + near
-        middles = middles[np.abs(shifted - shifted.clip(log_time[0], log_time[-1])) < REACH * step]
-        middles = middles[:: len(middles) // MAX_FRAMES + 1]
-        if len(middles) < MIN_FRAMES:
-            break
-        triples = middles[:, None] + stride * np.arange(-1, 2)
-        offset = _Fit(frames, time, triples, log_time, inputs).best(near, step * stride)
-        if offset is not None:
-            return round(offset, 2 - int(np.floor(np.log10(step)))) + 0.0  # no negative zero
-    return None
+    reach = REACH * step
+    start, stop = np.searchsorted(time + near, [log_time[0] - reach, log_time[-1] + reach])
+    stop = min(stop, start + MAX_FRAMES)
+    if stop - start < MIN_ROWS:
+        return None
+    first = max(log_time[0], time[start] + near - reach)
+    last = min(log_time[-1], time[stop - 1] + near + reach)
+    edges = np.arange(first, last, step / SUBDIVISIONS)
+    resampled, unknown = _resample(log_time, inputs, edges, step)
+    if not resampled.size:
+        return None
+    takes = _takes(frames, time, cuts, slice(start, stop), step)
+    origin = first + step / SUBDIVISIONS / 2
+    fits = (_Fit(takes, resampled, unknown, origin, step, width) for width in WIDTHS)
+    clear = [peak for fit in fits if (peak := fit.clear_peak(near))]
+    if not clear:
+        return None
+    shift = max(clear, key=lambda peak: peak.sharpness).shift
+    if any(abs(peak.shift - shift) > 3 * step for peak in clear):
+        return None
+    return round(shift, 2 - int(np.floor(np.log10(step)))) + 0.0  # no negative zero
+
+
+def _resample(
+    log_time: np.ndarray, inputs: np.ndarray, edges: np.ndarray, step: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """The mean between `edges` of each input that varies [inputs, N], and the log's gaps [N]."""
+    means: list[np.ndarray] = []
+    unknown = np.zeros(len(edges), bool)[1:]
+    for column in inputs.T:
+        known = np.isfinite(column)
+        if known.sum() > 1 and np.ptp(column[known]) and len(means) < MAX_INPUTS:
+            time, values = log_time[known], column[known].astype(float)
+            values, held = (values - values.mean()) / values.std(), np.diff(time)
+            integral = np.append(0, np.cumsum(values[:-1] * held))
+            mean = np.diff(np.interp(edges, time, integral)) / np.diff(edges)
+            if len(mean) < MIN_ROWS or _is_two_sines(mean):
+                continue
+            means.append(mean)
+            gaps = held > max(step, 1.5 * np.quantile(held, 0.9, method="lower"))
+            unknown |= np.r_[True, gaps, True][np.searchsorted(time, edges[1:])]
+    return np.array(means), unknown
+
+
+def _is_two_sines(values: np.ndarray) -> bool:
+    """Whether nearly all the power lies in two lines, each of five bins under Hann's window."""
+    power = np.abs(np.fft.rfft((values - values.mean()) * np.hanning(len(values)))) ** 2
+    return bool(np.sort(power)[-10:].sum() >= 0.995 * power.sum())
+
+
+def _takes(
+    frames: Frames, time: np.ndarray, cuts: Sequence[int], rows: slice, step: float
+) -> list[_Take]:
+    """The picture's main moving components, in each stretch without a cut or a pause."""
+    pictures = np.array(list(frames.thumbnails(rows.start, rows.stop, BLUR)))  # [F, pixels]
+    pictures -= pictures.mean(axis=0)
+    time = time[rows]
+    after_cut = np.isin(np.arange(rows.start + 1, rows.stop), cuts)
+    broken = after_cut | (np.diff(time) > 3.5 * step)
+    motion = np.diff(pictures, axis=0)[~broken]
+    poses = pictures @ np.linalg.eigh(motion.T @ motion)[1][:, -COMPONENTS:]
+    takes = []
+    for part in np.split(np.arange(len(time)), np.flatnonzero(broken) + 1):
+        even = np.arange(time[part[0]], time[part[-1]] + step / 2, step)
+        pose = [np.interp(even, time[part], component) for component in poses[part].T]
+        takes.append(_Take(even, np.transpose(pose)))
+    return takes
 
 
 class _Fit:
@@ -51,83 +135,114 @@ class _Fit:
 
     def __init__(
         self,
-        frames: Frames,
-        time: np.ndarray,
-        triples: np.ndarray,
-        log_time: np.ndarray,
+        takes: list[_Take],
         inputs: np.ndarray,
+        unknown: np.ndarray,
+        origin: float,
+        step: float,
+        width: float,
     ) -> None:
-        pictures = np.array(
-            [next(frames.thumbnails(row, row + 1, BLUR)) for row in triples.ravel().tolist()]
-        ).reshape(len(triples), 3, -1)  # [F, 3, pixels]
-        pictures -= pictures[:, 1].mean(axis=0)
-        motion = pictures[:, 2] - pictures[:, 0]
-        axes = np.linalg.eigh(motion.T @ motion)[1][:, -COMPONENTS:]
-        before, pose, after = np.moveaxis(pictures @ axes, 1, 0)  # each [F, COMPONENTS]
-        early, late = np.diff(time[triples]).T[:, :, None]
-        acceleration = ((after - pose) / late - (pose - before) / early) / (early + late)
+        """`inputs` start at the log's time `origin`. `width` is the smoothing's, in frames."""
+        self.origin, self.step, self.width = origin, step, width
+        edge = int(3 * width)
+        smoothed = [np.zeros((0, 2 + (COMPONENTS + 1) ** 2 + COMPONENTS))]
+        for time, poses in takes:
+            if len(time) > 2 * edge + 2:
+                pose = np.hstack([np.ones((len(time) - 2, 1)), poses[1:-1]])
+                velocity, acceleration = poses[2:] - poses[:-2], np.diff(poses, 2, axis=0)
+                products = (acceleration[:, :, None] * pose[:, None]).reshape(len(pose), -1)
+                columns = np.column_stack([(velocity**2).sum(axis=1), pose, velocity, products])
+                columns = np.column_stack([time[1:-1], gaussian_filter1d(columns, width, axis=0)])
+                smoothed.append(columns[edge:-edge])
+        table = np.concatenate(smoothed)
+        self.stride = len(table) // MAX_ROWS + 1
+        table = table[:: self.stride]
+        self.time, moved = table[:, 0], table[:, 1]
         # The relation is linear only for small moves, so large ones count for less.
-        moved = ((after - pose) ** 2 + (pose - before) ** 2).sum(axis=1)
-        self.weights = 1 / (1 + moved / max(np.median(moved), 0.1 * moved.mean(), 1e-30))
-        pose = np.hstack([np.ones((len(pose), 1)), pose])
-        products = (acceleration[:, :, None] * pose[:, None]).reshape(len(pose), -1)
-        terms = np.hstack([pose, (after - before) / (early + late), products])
-        self.terms = terms * self.weights[:, None]
-        self.edges = (time[triples[:, :2]] + time[triples[:, 1:]]).T / 2  # [2, F]
-        self.log_time = log_time
-        varied = [u for u in inputs.T if np.nanmax(u) > np.nanmin(u)][:MAX_INPUTS]
-        self.integrals = [
-            np.append(0, np.cumsum(np.nan_to_num(u - np.nanmean(u))[:-1] * np.diff(log_time)))
-            for u in varied
-        ]
+        usual = max(np.median(moved), 0.1 * moved.mean(), 1e-30) if len(moved) else 1
+        self.weights = 1 / (1 + moved / usual)
+        self.terms = table[:, 2:] * self.weights[:, None]
+        # A second difference is itself a smoothing, with a variance of 1/6 of a frame squared.
+        spread = SUBDIVISIONS * np.sqrt(width**2 + 1 / 6)
+        # The padding stands for all times beyond the log.
+        self.inputs = np.pad(gaussian_filter1d(inputs, spread, axis=1), ((0, 0), (1, 1)))
+        unknown = gaussian_filter1d(unknown.astype(float), spread, mode="constant", cval=1)
+        self.known = np.pad(unknown < 0.05, 1)
 
-    def _covered(self, low: float, high: float) -> np.ndarray:
-        """[F]: the frames that the log covers at every shift from `low` to `high`."""
-        starts, ends = self.edges
-        return np.asarray((starts + low >= self.log_time[0]) & (ends + high <= self.log_time[-1]))
+    def _places(self, shifts: np.ndarray) -> np.ndarray:
+        """[S, rows]: where each row falls in `inputs` and `known`."""
+        places = (self.time + shifts[:, None] - self.origin) * (SUBDIVISIONS / self.step)
+        return np.asarray((places + 1.5).astype(int).clip(0, len(self.known) - 1))
 
-    def misfit(self, shifts: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        """[S]: the log of the share of the inputs that is left unexplained, summed over them."""
-        basis, weights = np.linalg.qr(self.terms[rows])[0], self.weights[rows]
-        edges = self.edges[:, rows]
-        total = np.zeros(len(shifts))
-        for part in np.array_split(np.arange(len(shifts)), len(shifts) // 100 + 1):
-            for integral in self.integrals:
-                starts, ends = np.interp(
-                    edges[:, None] + shifts[part, None], self.log_time, integral
-                )
-                means = (ends - starts) / (edges[1] - edges[0])  # [S, F]
-                means = (means - np.average(means, 1, weights**2, keepdims=True)) * weights
-                explained = ((means @ basis) ** 2).sum(axis=1) / ((means**2).sum(axis=1) + 1e-20)
-                total[part] += np.log(np.maximum(1 - explained, 1e-6))
-        return total - len(self.integrals) * np.log1p(-basis.shape[1] / len(basis))
+    def _whitened(self, places: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """[S, inputs, rows]: independent mixes of the inputs, each with a norm of 1."""
+        inputs = self.inputs[:, places].swapaxes(0, 1)
+        inputs = (inputs - (inputs @ weights**2)[..., None] / (weights @ weights)) * weights
+        variances, mixes = np.linalg.eigh(inputs @ inputs.swapaxes(1, 2))
+        scales = np.sqrt(variances.clip(0) + 1e-6 * (weights @ weights))
+        return np.asarray((mixes / scales[:, None]).swapaxes(1, 2) @ inputs)
 
-    def best(self, near: float, step: float) -> float | None:
-        shifts = near + step * np.arange(-REACH, REACH, 0.5)
-        counts = np.array([self._covered(shift, shift).sum() for shift in shifts])
-        shifts = shifts[counts >= max(MIN_FRAMES, counts.max() / 3)]
-        if not len(shifts) or not self.integrals:
+    def _examine(self, centre: float) -> _Peak | None:
+        """The best shift near `centre`, judged on the rows for which the log has a record."""
+        reach = int(SUBDIVISIONS * (1.5 + self.width / 2))
+        shifts = centre + self.step * np.arange(-reach, reach + 1) / SUBDIVISIONS
+        places = self._places(shifts)
+        rows = self.known[places].all(axis=0)
+        if rows.sum() < MIN_ROWS:
             return None
-        coarse = self.misfit(shifts, np.ones(len(self.terms), bool))
-        nearby = step * np.linspace(-2, 2, 201)
-        peaks = []
-        for _ in range(1 + RIVALS):
-            centre = shifts[coarse.argmin()]
-            rows = self._covered(centre + nearby[0], centre + nearby[-1])
-            if np.isfinite(coarse.min()) and rows.sum() >= MIN_FRAMES - 5:
-                misfit = self.misfit(centre + nearby, rows)
-                peaks.append((misfit.min(), float(centre + nearby[misfit.argmin()]), rows))
-            coarse[np.abs(shifts - centre) <= 3 * step] = np.inf
-        if not peaks:
+        basis = np.linalg.qr(self.terms[rows])[0]
+        inputs = self._whitened(places[:, rows], self.weights[rows])
+        misfits = _misfit(inputs, basis, LOCAL_ERROR)
+        best = SUBDIVISIONS + misfits[SUBDIVISIONS:-SUBDIVISIONS].argmin()
+        sharpness = min(misfits[best - SUBDIVISIONS], misfits[best + SUBDIVISIONS]) - misfits[best]
+        samples = len(basis) * min(1, self.stride / (2 * self.width))
+        return _Peak(float(shifts[best]), _held_out_misfit(inputs[best], basis), sharpness, samples)
+
+    def clear_peak(self, near: float) -> _Peak | None:
+        """The shift that fits clearly better than any other, if there is one."""
+        if len(self.time) < MIN_ROWS:
             return None
-        least, shift, rows = min(peaks, key=lambda peak: peak[0])
-        margins = [self.misfit(shift + step * np.array([-1, 1]), rows).min() - least]
-        for misfit, rival, rival_rows in peaks:
-            if abs(rival - shift) >= step:
-                both = rows & rival_rows  # some frames are easier than others
-                pair = [least, misfit]
-                if both.sum() >= MIN_FRAMES:
-                    pair = [self.misfit(s + nearby[50:151:2], both).min() for s in (shift, rival)]
-                margins.append(pair[1] - pair[0])
-        # A good fit, and a clearly worse one a frame or more away, by more than chance allows.
-        return shift if least < np.log(0.6) and min(margins) > max(0.2, 60 / rows.sum()) else None
+        basis = np.linalg.qr(self.terms)[0]
+        shifts = near + self.step * np.arange(-REACH, REACH, max(0.5, self.width / 2))
+        ends = self.origin + np.array([0, len(self.known) * self.step / SUBDIVISIONS])
+        overlaps = np.diff(np.searchsorted(self.time, ends - shifts[:, None]))[:, 0]
+        shifts = shifts[overlaps >= overlaps.max() / 3]
+        misfits = np.concatenate(
+            [
+                _misfit(self._whitened(self._places(group), self.weights), basis, MODEL_ERROR)
+                for group in np.array_split(shifts, len(shifts) // SHIFTS_AT_ONCE + 1)
+            ]
+        )
+        lows = np.flatnonzero(misfits == minimum_filter1d(misfits, 7))
+        lows = lows[misfits[lows].argsort()[:PEAKS]]
+        peaks = [self._examine(shift) for shift in shifts[lows]]
+        if not any(peaks):
+            return None
+        best, *others = sorted(filter(None, peaks), key=lambda peak: peak.misfit)
+        rivals = [peak.misfit for peak in others if abs(peak.shift - best.shift) > self.step]
+        scan_lead = misfits[lows[1:]].min(initial=0) - misfits[lows[0]]
+        # Without the scan's support, a rival may be among the shifts that were not examined.
+        margin = RIVAL_MARGIN * (1 if best is peaks[0] and scan_lead > SCAN_MARGIN else 2.5)
+        clear = min(rivals, default=0) - best.misfit > max(margin, CHANCE / best.samples)
+        return best if clear and best.sharpness > NEIGHBOUR_MARGIN else None
+
+
+def _misfit(inputs: np.ndarray, basis: np.ndarray, floor: float) -> np.ndarray:
+    """[S]: the log of the share of each input [S, inputs, rows] outside `basis`, summed."""
+    explained = np.linalg.svd(inputs @ basis, compute_uv=False) ** 2
+    return np.asarray(np.log((1 - explained + floor) / (1 + floor)).sum(axis=1))
+
+
+def _held_out_misfit(inputs: np.ndarray, basis: np.ndarray) -> float:
+    """The same for one shift, with each stretch of rows predicted from the others."""
+    errors, total = [], inputs @ basis
+    for rows in np.array_split(np.arange(len(basis)), FOLDS):
+        own = basis[rows]
+        gram = 1.01 * np.eye(basis.shape[1]) - own.T @ own  # of the other rows, with a ridge
+        gains = np.linalg.solve(gram, (total - inputs[:, rows] @ own).T)
+        errors.append(inputs[:, rows] - (own @ gains).T)
+    # A mix that never varies, as of two equal inputs, has nothing to explain.
+    residuals = np.hstack(errors)
+    left = residuals @ residuals.T + np.eye(len(inputs)) - inputs @ inputs.T
+    shares = np.linalg.eigvalsh(left).clip(0, 1)
+    return float(np.log((shares + MODEL_ERROR) / (1 + MODEL_ERROR)).sum())
