@@ -1,9 +1,10 @@
-"""Time the import of a million-row CSV against pandas, and weigh the import of longer videos.
+"""Time the reading of each format against its library alone, and weigh imports of long videos.
 
-Run: python benchmarks/import_speed.py
+Run: python benchmarks/import_speed.py [FILE_NAME...]
 """
 
 import statistics
+import struct
 import subprocess
 import sys
 import tempfile
@@ -12,16 +13,25 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+import asammdf
 import av
+import lvm_read
+import nptdms
 import numpy as np
 import pandas as pd
-from click.testing import CliRunner
+import pyulog
+import scipy.io
+from mcap.reader import make_reader
+from rosbags import rosbag1, rosbag2
+from rosbags.highlevel import AnyReader
+from rosbags.typesys import Stores, get_typestore
 
-from latent_ssm.cli.importing import import_command
+from latent_ssm.data.readers import read
 
-ROWS = 1_000_000
-REPEATS = 5
+REPEATS = 3
+SIGNALS = ("torque", "position", "velocity")
 VIDEO_FRAMES = (1_000, 16_000)
+DAY_FIRST = "%d.%m.%Y %H:%M:%S.%f"
 # Linux only. Unlike getrusage, this peak is not inherited from the parent process.
 PEAK_MEMORY = """
 import sys
@@ -30,36 +40,142 @@ from latent_ssm.data.readers import import_recordings
 import_recordings(sys.argv[1], sys.argv[2])
 print(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
 """
+Job = Callable[[], object]  # each format writes a file, and gives the job of its library alone
 
 
-def seconds(job: Callable[[], object]) -> float:
-    start = time.perf_counter()
+def csv(path: Path, table: pd.DataFrame) -> Job:
+    table.to_csv(path, index=False, float_format="%.4f")
+    return partial(pd.read_csv, path)
+
+
+def dated_csv(path: Path, table: pd.DataFrame) -> Job:
+    stamps = pd.date_range("2024-03-25", periods=len(table), freq="1ms").strftime(DAY_FIRST)
+    csv(path, table.assign(time=stamps))
+    return partial(pd.read_csv, path, parse_dates=["time"], date_format=DAY_FIRST)
+
+
+def parquet(path: Path, table: pd.DataFrame) -> Job:
+    table.to_parquet(path)
+    return partial(pd.read_parquet, path)
+
+
+def excel(path: Path, table: pd.DataFrame) -> Job:
+    table.to_excel(path, index=False)
+    return partial(pd.read_excel, path, engine="calamine")
+
+
+def matlab(path: Path, table: pd.DataFrame) -> Job:
+    scipy.io.savemat(path, {k: v.to_numpy() for k, v in table.items()}, do_compression=True)
+    return partial(scipy.io.loadmat, path)
+
+
+def tdms(path: Path, table: pd.DataFrame) -> Job:
+    channel = partial(nptdms.ChannelObject, "rig", properties={"wf_increment": 0.001})
+    with nptdms.TdmsWriter(path) as file:
+        for _, part in table.groupby(table.index // 1000):  # a segment a second
+            file.write_segment([channel(name, part[name].to_numpy()) for name in SIGNALS])
+    return partial(nptdms.TdmsFile.read, path)
+
+
+def lvm(path: Path, table: pd.DataFrame) -> Job:
+    head = "LabVIEW Measurement\t\nX_Columns\tOne\n\t\nChannels\t3\t\t\t\n***End_of_Header***\n"
+    rows = table.rename(columns={"time": "X_Value"}).to_csv(sep="\t", index=False)
+    path.write_text(head + rows)
+    return partial(lvm_read.read, path, read_from_pickle=False, dump_file=False)
+
+
+def mdf(path: Path, table: pd.DataFrame) -> Job:
+    with asammdf.MDF() as file:
+        file.append(table.set_index("time"))
+        file.save(path, compression=2)
+
+    def alone() -> object:
+        with asammdf.MDF(path) as file:
+            return file.select(SIGNALS)
+
+    return alone
+
+
+def ulog(path: Path, table: pd.DataFrame) -> Job:
+    def record(kind: bytes, content: bytes) -> bytes:
+        return struct.pack("<Hc", len(content), kind) + content
+
+    layout = "rig:uint64_t timestamp;" + "".join(f"float {name};" for name in SIGNALS)
+    parts = [b"ULog\x01\x12\x35\x01" + bytes(8), record(b"F", layout.encode())]
+    parts.append(record(b"A", b"\0\0\0rig"))
+    for stamp, *values in table.itertuples(index=False):
+        parts.append(record(b"D", struct.pack("<HQfff", 0, round(1e6 * stamp), *values)))
+    path.write_bytes(b"".join(parts))
+    return partial(pyulog.ULog, str(path))
+
+
+def ros(path: Path, table: pd.DataFrame) -> Job:
+    """One topic of joint states."""
+    old = path.suffix == ".bag"
+    store = get_typestore(Stores.ROS1_NOETIC if old else Stores.LATEST)
+    kind, types = "sensor_msgs/msg/JointState", store.types
+    encode = store.serialize_ros1 if old else store.serialize_cdr
+    folder, plugin = path.with_suffix(""), rosbag2.StoragePlugin.MCAP
+    with (
+        rosbag1.Writer(path)
+        if old
+        else rosbag2.Writer(folder, version=9, storage_plugin=plugin) as bag
+    ):
+        link = bag.add_connection("/rig", kind, typestore=store)
+        for row, (_, effort, position, velocity) in enumerate(table.to_numpy().copy()[..., None]):
+            stamp = types["builtin_interfaces/msg/Time"](*divmod(row * 10**6, 10**9))
+            header = types["std_msgs/msg/Header"](*[row] * old, stamp, "")
+            message = types[kind](header, ["arm"], position, velocity, effort)
+            bag.write(link, row * 10**6, encode(message, kind))
+    if not old:
+        next(folder.glob("*.mcap")).rename(path)
+
+    def alone() -> object:
+        if old:
+            with AnyReader([path]) as bag:
+                return [bag.deserialize(content, kind) for *_, content in bag.messages()]
+        with path.open("rb") as file:
+            messages = make_reader(file).iter_messages()
+            return [store.deserialize_cdr(message.data, kind) for *_, message in messages]
+
+    return alone
+
+
+FORMATS = {  # a file's name: its writer, and its rows
+    "plain.csv": (csv, 1_000_000),
+    "dated.csv": (dated_csv, 200_000),
+    "log.parquet": (parquet, 1_000_000),
+    "log.xlsx": (excel, 30_000),
+    "log.mat": (matlab, 1_000_000),
+    "log.tdms": (tdms, 1_000_000),
+    "log.lvm": (lvm, 200_000),
+    "log.mf4": (mdf, 1_000_000),
+    "log.ulg": (ulog, 300_000),
+    "log.bag": (ros, 50_000),
+    "log.mcap": (ros, 50_000),
+}
+
+
+def seconds(job: Job) -> float:
+    start = time.process_time()
     job()
-    return time.perf_counter() - start
+    return time.process_time() - start
 
 
-def run_import(table: Path) -> None:
-    """The whole command in this process, so with its preview but without Python's start."""
-    arguments = [str(table), "-o", str(table.with_suffix(".h5")), "--inputs", "torque"]
-    CliRunner().invoke(import_command, arguments, catch_exceptions=False)
-
-
-def time_table(folder: Path, digits: str | None, dates: str | None = None) -> None:
-    noise = np.random.default_rng(0).normal(size=(3, ROWS))
-    table = pd.DataFrame(dict(zip(("torque", "position", "velocity"), noise, strict=True)))
-    stamps = pd.date_range("2024-03-05", periods=ROWS, freq="1ms")
-    table.insert(0, "time", stamps.strftime(dates) if dates else np.arange(ROWS) / 1000)
-    large, small = folder / "large.csv", folder / "small.csv"
-    table.to_csv(large, index=False, float_format=digits)
-    table[:1000].to_csv(small, index=False, float_format=digits)
-    run_import(small)
-    read = partial(pd.read_csv, large, parse_dates=["time"] if dates else [], date_format=dates)
-    jobs = (read, lambda: run_import(large), lambda: run_import(small))
+def time_format(path: Path) -> None:
+    write, rows = FORMATS[path.name]
+    table = pd.DataFrame(np.random.default_rng(0).normal(size=(rows, 3)), columns=SIGNALS)
+    table.insert(0, "time", np.arange(rows) / 1000)
+    inputs = "effort" if write is ros else "torque"
+    ours = partial(read, path, inputs=inputs, outputs=SIGNALS[1:])
+    jobs = write(path, table), ours
+    if (found := ours().steps) != rows - 1:
+        sys.exit(f"{path.name} gave {found} steps; expected {rows - 1}.")
     rounds = [[seconds(job) for job in jobs] for _ in range(REPEATS)]
-    peer, ours, fixed = map(statistics.median, zip(*rounds, strict=True))
+    alone, whole = map(statistics.median, zip(*rounds, strict=True))
     print(
-        f"{large.stat().st_size / 1e6:.0f} MB CSV: pandas {peer:.2f} s, import {ours:.2f} s, "
-        f"of which {fixed:.2f} s is spent on any file; the rest is {(ours - fixed) / peer:.2f}x"
+        f"{path.name:12} {rows:9,} rows: library {alone:.3f} s, read {whole:.3f} s, "
+        f"{whole / alone:.2f}x"
     )
 
 
@@ -78,8 +194,7 @@ def weigh_video(folder: Path, count: int) -> None:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        for digits in ("%.4f", None):
-            time_table(Path(scratch), digits)
-        time_table(Path(scratch), "%.4f", "%d.%m.%Y %H:%M:%S.%f")
-        for count in VIDEO_FRAMES:
+        for name in sys.argv[1:] or FORMATS:
+            time_format(Path(scratch, name))
+        for count in () if sys.argv[1:] else VIDEO_FRAMES:
             weigh_video(Path(scratch), count)

@@ -3,6 +3,8 @@
 import io
 import json
 import struct
+from dataclasses import make_dataclass
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -11,7 +13,7 @@ from PIL import Image
 from scipy.io import savemat
 from scipy.sparse import csc_array
 
-from latent_ssm.data.readers import read, read_with_notes
+from latent_ssm.data.readers import messages, read, read_with_notes
 from latent_ssm.errors import DataError
 
 TIME = np.arange(40) / 20
@@ -111,17 +113,18 @@ def test_matlab_objects(tmp_path):
 
 @pytest.mark.parametrize("layout", ["binTrans", "binNormal"])
 def test_modelica_results_with_aliases_and_events(tmp_path, layout):
-    def characters(*texts):
-        return np.array([list(text.ljust(12)) for text in texts])
+    def characters(*texts, turned=False):
+        rows = [text.ljust(12) for text in texts]
+        return np.array(list(map("".join, zip(*rows, strict=True))) if turned else rows)
 
     rows = np.insert(np.stack([TIME, HELD, -SWING], 1), 10, [TIME[10], 9, -SWING[10]], axis=0)
     matrices = {
-        "name": characters("Time", "mass.m", "drive", "body.swing"),
         "dataInfo": np.array([[0, 1, 0, 0], [1, 2, 0, 0], [2, 2, 0, 0], [2, -3, 0, 0]], np.int32),
         "data_1": np.array([[0, 4.0], [2, 4.0]]),
         "data_2": rows,
     }
     matrices = {name: m.T.copy() if layout == "binTrans" else m for name, m in matrices.items()}
+    matrices["name"] = characters("Time", "m", "drive", "body.swing", turned=layout == "binTrans")
     about = characters("Atrajectory", "1.1", "", layout)
     savemat(tmp_path / "a.mat", {"Aclass": about, **matrices}, format="4")
     assert_rig(tmp_path / "a.mat")
@@ -265,7 +268,7 @@ def write_bag(path, encoding="rgb8"):
 
 
 @pytest.mark.parametrize(
-    ("name", "encoding"), [("a.bag", "rgb8"), ("sqlite3", "bgr8"), ("mcap", "png")]
+    ("name", "encoding"), [("camera.bag", "rgb8"), ("sqlite3", "bgr8"), ("mcap", "png")]
 )
 def test_ros_bags(tmp_path, name, encoding):
     path = write_bag(tmp_path / name, encoding)
@@ -275,7 +278,7 @@ def test_ros_bags(tmp_path, name, encoding):
     assert_cuts_are_named(file, "cmd", "position[arm]")
     with pytest.raises(DataError, match=r"/camera +40 +20 Hz +frames"):
         read(path)
-    (episode,) = read(path, inputs="cmd.data", outputs="/camera", labels="position[arm]", rows="2:")
+    (episode,) = read(path, inputs="cmd.data", outputs="camera", labels="position[arm]", rows="2:")
     assert episode.observations.shape == (38, 8, 12, 3)
     assert episode.observations[:, 7, 11].tolist() == [[6 * k, 100, 0] for k in range(2, 40)]
     assert episode.labels["/rig/joints.position[arm]"] == pytest.approx(SWING[2:])
@@ -300,3 +303,29 @@ def test_mcap_of_json_and_protobuf(tmp_path):
             bag.write_message("/drive", number(value=HELD[k]), nanos, nanos)
             bag.write_message("/swing", number(value=SWING[k]), nanos, nanos)
     assert_rig(tmp_path / "b.mcap")
+
+
+@pytest.mark.parametrize(
+    ("encoding", "row", "pixel"),
+    [
+        ("mono8", bytes([9, 9, 9, 9]), [9]),
+        ("16UC1", struct.pack(">4H", *[1500] * 4), [1500]),
+        ("32FC1", struct.pack(">4f", *[1.5] * 4), [1.5]),
+        ("bgra8", bytes([1, 2, 3, 255] * 4), [3, 2, 1]),
+        ("yuv422_yuy2", bytes([81, 90, 81, 240] * 2), [255, 0, 0]),
+        ("bayer_rggb8", None, [200, 100, 50]),
+    ],
+)
+def test_image_encodings(encoding, row, pixel):
+    content = row * 4 if row else bytes([200, 100] * 2 + [100, 50] * 2) * 2
+    image = SimpleNamespace(encoding=encoding, width=4, height=4, is_bigendian=1, data=content)
+    rounding = 4 if "yuv" in encoding else 0
+    assert messages.picture(image)[2, 2].tolist() == pytest.approx(pixel, abs=rounding)
+
+
+def test_transforms_are_told_apart_by_their_frame():
+    transform = make_dataclass("Transform", ["child_frame_id", "x"])
+    sent = [[transform("arm", 1.0)], [transform("base", 5.0), transform("arm", 2.0)], []]
+    found = dict(messages.columns("/tf", sent))
+    np.testing.assert_array_equal(found["/tf[arm].x"], [1, 2, np.nan])
+    np.testing.assert_array_equal(found["/tf[base].x"], [np.nan, 5, np.nan])

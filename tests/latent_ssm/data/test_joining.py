@@ -90,6 +90,7 @@ def test_runs_of_files_whose_columns_share_a_name(save, tmp_path):
         read(tmp_path / "run1/swing.csv", inputs="drive.value")
     data = read(tmp_path, inputs="drive.value", outputs="swing.value")
     assert [(e.actions[0, 0], e.observations[0, 0]) for e in data] == [(1, 2), (2, 3)]
+    assert read(tmp_path, inputs="drive", outputs="swing").actions.tolist() == data.actions.tolist()
     (tmp_path / "run2/drive.csv").unlink()
     with pytest.raises(DataError, match="one file of each kind"):
         read(tmp_path, inputs="drive.value", outputs="swing.value")

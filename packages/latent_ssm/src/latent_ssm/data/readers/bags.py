@@ -133,16 +133,16 @@ class _Topic:
         self.parts.append(pd.DataFrame(found, index=range(len(batch))))
         self.batch, self.held = [], 0
 
-    def table(self, path: Path) -> Table:
+    def table(self, path: Path, options: Options) -> Table:
         self.flush()
         cells = pd.concat(self.parts, ignore_index=True)
         logged = cells[LOG_TIME] = np.array(self.stamps, np.int64).view("M8[ns]")
         table = Table(str(path), cells, lambda row: f"message {row} of {self.name}", clock=LOG_TIME)
         # A sensor's own stamps are free of the delays on the way, if they are on the bag's clock.
-        if (own := f"{self.name}.header.stamp") in cells:
+        if (own := f"{self.name}.header.stamp") in cells and options.time != LOG_TIME:
             rising = cells[own].is_monotonic_increasing and cells[own].nunique() > 0.9 * len(cells)
             if rising and (cells[own] - logged).abs().median() < SAME_CLOCK:
-                table.clock = own
+                table.clock, table.cells = own, cells.drop(columns=LOG_TIME)
         if self.is_camera:
             table.cameras[self.name] = partial(_frames, path, self.name, self.decode)
         keyed: dict[str, list[str]] = {}
@@ -161,7 +161,7 @@ def read_bag(path: Path, options: Options) -> list[Table]:
         chosen = _chosen(list(topics), options)
         for name, stamp, content in bag.messages(chosen) if chosen else ():
             topics[name].add(stamp, content)
-    tables = [topic.table(path) for topic in topics.values() if topic.stamps]
+    tables = [topic.table(path, options) for topic in topics.values() if topic.stamps]
     if unknown and not tables:
         raise ValueError(f"it does not define the message types of {listing(unknown)}")
     if unknown:

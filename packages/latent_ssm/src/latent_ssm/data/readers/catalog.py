@@ -4,16 +4,30 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from itertools import product
 from typing import TypeVar
 
 import numpy as np
 
 from latent_ssm.data.readers.cells import Table
-from latent_ssm.data.readers.clocks import read_stamps, usual_clock, usual_step
+from latent_ssm.data.readers.clocks import is_time_name, read_stamps, usual_clock, usual_step
 from latent_ssm.data.readers.options import NoColumnError, Options, find_name, fold, listing
 from latent_ssm.errors import DataError
 
 Key = TypeVar("Key")
+MEMBER = r"(_\d+|\[\d+\]|\..+)"
+
+
+def _ending(spellings: dict[str, str], typed: str, tail: str, head: str) -> dict[str, list[str]]:
+    """The names that are spelled as `head`, `typed` and `tail`, by their heads."""
+    pattern = re.compile(rf"({head}){re.escape(fold(typed).lstrip('/'))}{tail}")
+    matches = {
+        name: match[1] for text, name in spellings.items() if (match := pattern.fullmatch(text))
+    }
+    return {
+        start: [n for n in matches if matches[n] == start]
+        for start in dict.fromkeys(matches.values())
+    }
 
 
 class Names:
@@ -24,23 +38,11 @@ class Names:
         self.aliases = {fold(other): name for other, name in aliases.items()}
 
     def one(self, typed: str) -> str:
-        if typed in self.names:
-            return typed
-        try:
-            return find_name(typed, list(self.names), self.where)
-        except NoColumnError:
-            found = self._ending(typed, "")
-            if not found:
-                raise
-        return self._only(typed, found)[0]
+        return self._find(typed, ("",))[0]
 
     def all(self, typed: str) -> list[str]:
         """The name of a matrix, an array or a message stands for all of its numbers."""
-        if typed in self.names:
-            return [typed]
-        known = fold(typed) in map(fold, self.names) or fold(typed) in self.aliases
-        parts = {} if known else self._ending(typed, r"(_\d+|\[\d+\]|\..+)")
-        return self._only(typed, parts) if parts else [self.one(typed)]
+        return self._find(typed, (MEMBER, ""))
 
     def has(self, typed: str) -> bool:
         try:
@@ -48,16 +50,27 @@ class Names:
         except DataError as error:
             return not isinstance(error, NoColumnError)  # then it has several
 
-    def _ending(self, typed: str, tail: str) -> dict[str, list[str]]:
-        """The names that are `typed` and `tail`, by what comes before those."""
-        pattern = re.compile(rf"(|.*?[./]){re.escape(fold(typed).lstrip('/'))}{tail}")
-        found: dict[str, list[str]] = {}
-        for spelling, name in ({fold(n): n for n in self.names} | self.aliases).items():
-            if (match := pattern.fullmatch(spelling)) and not any(
-                name in f for f in found.values()
-            ):
-                found.setdefault(match[1], []).append(name)
-        return {head: names for head, names in found.items() if head in ("", "/")} or found
+    def _find(self, typed: str, tails: tuple[str, ...]) -> list[str]:
+        if typed in self.names:
+            return [typed]
+        own = {fold(name): name for name in self.names}
+        if fold(typed) in self.aliases and fold(typed) not in own:
+            return [self.aliases[fold(typed)]]
+        if (
+            MEMBER in tails
+            and fold(typed) not in own
+            and (found := _ending(own, typed, MEMBER, "/?"))
+        ):
+            return self._only(typed, found)
+        try:
+            return [find_name(typed, list(self.names), self.where)]
+        except NoColumnError:
+            for spellings, tail in product((own, self.aliases), tails[::-1]):
+                if found := _ending(spellings, typed, tail, "/?") or _ending(
+                    spellings, typed, tail, ".*?[./]"
+                ):
+                    return self._only(typed, found)
+            raise
 
     def _only(self, typed: str, found: dict[str, list[str]]) -> list[str]:
         if len(found) > 1:
@@ -85,6 +98,12 @@ class Catalog(Names):
             aliases |= {a: named[table, c] for a, c in table.aliases.items() if (table, c) in named}
         super().__init__(listing(dict.fromkeys(t.where for t in tables), 4), self.columns, aliases)
 
+    def all(self, typed: str) -> list[str]:
+        """A file's or a message's name does not stand for its time stamps."""
+        names = super().all(typed)
+        stamps = {n for n in names if is_time_name(n.rpartition(".")[2]) or ".header." in n}
+        return [name for name in names if name not in stamps] or names
+
     def table(self, name: str) -> Table:
         return self.columns[name][0]
 
@@ -111,7 +130,9 @@ class Catalog(Names):
         for name in names[:most]:
             table, column = self.columns[name]
             known, extent = np.ones(len(table.cells), bool), "frames"
-            if column not in table.cameras:
+            if column in table.cells and table.cells[column].dtype.kind in "mM":
+                extent = "times"
+            elif column not in table.cameras:
                 try:
                     values = table.numbers(column)
                     known = np.isfinite(values)

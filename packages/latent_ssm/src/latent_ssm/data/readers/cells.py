@@ -134,6 +134,9 @@ class Table:
 
     def numbers(self, name: str) -> np.ndarray:
         """A column as float64, with NaN where a value is missing."""
+        column = self.cells[name]
+        if column.dtype.kind in "biuf" and pd.notna(column.iloc[0]):
+            return column.to_numpy(float)
         numbers, bad = self._parsed(name)
         if bad.any():
             raise DataError(

@@ -97,7 +97,7 @@ def read_stamps(table: Table, name: str, options: Options) -> Stamps:
         ticks = column.to_numpy(np.int64)
         return Stamps((ticks - ticks[0]) * scale, int(ticks[0]) * round(scale * 1e9), unit)
     zero = start if dated else 0.0
-    seconds = (values - zero) * scale
+    seconds = (values - zero) * scale if dated or scale != 1 else values
     if dated or column.dtype == np.float32:
         precision = np.float32 if column.dtype == np.float32 else np.float64
         seconds = _evened(seconds, scale * float(np.spacing(precision(np.nanmax(np.abs(values))))))
@@ -131,19 +131,19 @@ def _likely_unit(table: Table, name: str, values: np.ndarray, start: float, run:
         }
         if misfit[unit := min(misfit, key=misfit.__getitem__)] < 2:
             return unit
-        lacks += f", the run's data steps by {run.steps[0]:g} s,"
-    else:
-        for kind, (low, high) in DAY_COUNTS.items():
-            if low < start < high:
-                raise NeedsOptionsError(
-                    f"{lacks} and starts at {start:g}, which may be seconds (--time-format s) or "
-                    f"{kind} (--time-format days).",
-                    "--time-format days",
-                )
-        if _is_logging_step(step, below=20 if whole else 1000):
-            if whole and step > 1:
-                table.notes.append(f"read {name!r} as seconds. --time-format gives another unit.")
-            return "s"
+    coarser = bool(run.steps) and step > max(run.steps)
+    lacks += f", the run's data steps by {run.steps[0]:g} s," if coarser else ""
+    for kind, (low, high) in DAY_COUNTS.items():
+        if low < start < high:
+            raise NeedsOptionsError(
+                f"{lacks} and starts at {start:g}, which may be seconds (--time-format s) or "
+                f"{kind} (--time-format days).",
+                "--time-format days",
+            )
+    if not coarser and _is_logging_step(step, below=20 if whole else 1000):
+        if whole and step > 1:
+            table.notes.append(f"read {name!r} as seconds. --time-format gives another unit.")
+        return "s"
     raise NeedsOptionsError(
         f"{lacks} and it steps by {step:g}. Give its unit: s, ms, us, ns, min, h or days.",
         "--time-format UNIT",

@@ -27,7 +27,7 @@ def is_counter(name: str, values: np.ndarray, time: np.ndarray, inputs: np.ndarr
     known = np.isfinite(steps) & (seconds > 0)
     if known.sum() < (2 if named else LEAST_ROWS):
         return False
-    if np.median(steps[known]) < 0:  # it counts down
+    if (steps[known] < 0).sum() > (steps[known] > 0).sum():  # it counts down
         values, steps = -values, -steps
     # A wrap or a restart falls most of the way back; noise falls a little.
     fallen = known & (steps < 0)

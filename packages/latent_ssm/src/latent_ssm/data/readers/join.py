@@ -50,7 +50,8 @@ def as_rows(sensors: Sequence[Signal], inputs: Sequence[Signal]) -> Joined:
 def join(sensors: Sequence[Signal], inputs: Sequence[Signal], tolerance: float | None) -> Joined:
     """The times at which every sensor has a reading, and the held inputs from each to the next."""
     given = [*sensors, *inputs]
-    if all(s.table is given[0].table and np.isfinite(s.values + s.time).all() for s in given):
+    complete = all(s.table is given[0].table and np.isfinite(s.values).all() for s in given)
+    if complete and np.isfinite(given[0].time).all():
         return as_rows(sensors, inputs)
     inputs = [signal.readings() for signal in inputs]
     sensors = [signal.readings() for signal in sensors]

@@ -12,6 +12,9 @@ from latent_ssm.data.readers.faults import decoding
 from latent_ssm.data.readers.options import Options
 from latent_ssm.errors import import_extra
 
+WHOLE_BYTES = (
+    1 << 28
+)  # one pass is quickest, but of a larger file only the chosen channels are read
 LEAD_IN_BYTES, BIG_ENDIAN = 28, 1 << 6
 Waveform = tuple[float, float, int]  # the first time, the step, and Unix nanoseconds at time 0
 
@@ -19,7 +22,8 @@ Waveform = tuple[float, float, int]  # the first time, the step, and Unix nanose
 def read_tdms(path: Path, options: Options) -> list[Table]:
     """A table for the channels of a group that share their timing."""
     tables = []
-    with import_extra("nptdms", "labview").TdmsFile.open(path) as file:
+    library = import_extra("nptdms", "labview").TdmsFile
+    with (library.read if path.stat().st_size < WHOLE_BYTES else library.open)(path) as file:
         sets: dict[tuple[str, int, Waveform | None], list[Any]] = {}
         for group in file.groups():
             for channel in filter(len, group.channels()):
@@ -43,13 +47,13 @@ def read_tdms(path: Path, options: Options) -> list[Table]:
 
 def _ends_whole(path: Path) -> bool:
     """npTDMS passes over a cut within a segment's header. Each lead-in gives its segment's size."""
-    with path.open("rb") as file:
+    position, end = 0, path.stat().st_size
+    with path.open("rb", buffering=0) as file:
         while len(lead_in := file.read(LEAD_IN_BYTES)) == LEAD_IN_BYTES:
             size = int.from_bytes(lead_in[12:20], "big" if lead_in[4] & BIG_ENDIAN else "little")
-            if file.tell() + size > path.stat().st_size:
-                return False
-            file.seek(size, 1)
-    return not lead_in
+            position += LEAD_IN_BYTES + size
+            file.seek(min(position, end))
+    return position == end
 
 
 def _waveform(channel: Any) -> Waveform | None:

@@ -6,6 +6,7 @@ from functools import partial
 from itertools import pairwise
 
 import numpy as np
+import pandas as pd
 
 from latent_ssm.data.description import Reading
 from latent_ssm.data.readers.catalog import Catalog
@@ -96,7 +97,7 @@ def _samples(table: Table, roles: Roles, rows: slice, options: Options) -> tuple
     if not len(cells.iloc[rows]):
         raise DataError(f"{table.where} has {len(cells)} data rows, and --rows selects none.")
     first, cells = rows.indices(len(cells))[0], cells.iloc[rows]
-    if clock and (cells[clock] == cells[clock].shift()).any():
+    if clock and _repeats(cells[clock]):
         if table.clock:  # a solver's event or a burst of messages, of which the last stands
             repeated = cells[clock] == cells[clock].shift(-1)
             cells = cells.groupby((~repeated).shift(fill_value=True).cumsum()).ffill()
@@ -116,6 +117,10 @@ def _samples(table: Table, roles: Roles, rows: slice, options: Options) -> tuple
     if clock:
         return table, read_stamps(table, clock, options)
     return table, Stamps((first + np.arange(len(cells))) * (roles.step or 0))
+
+
+def _repeats(stamps: pd.Series) -> bool:
+    return bool((stamps.array[1:] == stamps.array[:-1]).any())
 
 
 def _only_counts(signal: Signal, inputs: list[Signal]) -> bool:
@@ -156,7 +161,8 @@ def _recording(
         return (parts[0] if len(parts) == 1 else np.concatenate(parts))[kept]
 
     time, values = rows([run.lead.time for run in runs]), rows([run.sensors for run in runs])
-    numbers = rows([np.full(len(run.lead.time), number) for number, run in enumerate(runs)])
+    ends = np.cumsum([len(run.lead.time) for run in runs])
+    ends -= kept.indices(int(ends[-1]))[0]
     places = rows([run.lead.rows for run in runs])
     if not len(time):
         raise DataError(
@@ -179,9 +185,9 @@ def _recording(
         time,
         streams,
         rows([run.actions for run in runs]),
-        lambda row: runs[numbers[row]].lead.table.place(places[row]),
+        lambda row: runs[np.searchsorted(ends, row, "right")].lead.table.place(places[row]),
         labels=dict(zip(roles.labels, values.T[len(roles.outputs) :], strict=True)),
         columns={SENSORS: [roles.outputs[index] for index in vector]},
         input_columns=roles.inputs,
-        starts=(np.flatnonzero(np.diff(numbers)) + 1).tolist(),
+        starts=np.unique(ends[(ends > 0) & (ends < len(time))]).tolist(),
     )
