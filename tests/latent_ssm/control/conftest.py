@@ -5,6 +5,7 @@ import pytest
 import torch
 from scipy import signal
 
+from latent_ssm import Trajectories, train
 from latent_ssm.config import Config
 from latent_ssm.data.description import Actions, Description, Stream
 from latent_ssm.model import building
@@ -108,3 +109,40 @@ def machine():
 def spring():
     """Natural frequency 2 rad/s and damping ratio 0.1. An input u holds it at x = u."""
     return Machine([[0, 1], [-4, -0.4]], [[0], [4]])
+
+
+class Oven:
+    """Heat warms a wall, which warms the air. A draught cools the air. Both rest at 20 degrees."""
+
+    A, B = np.array([[-0.2, 0], [0.1, -0.1]]), np.array([[0.16, 0], [0, -0.2]])
+    STEP, PUSH = sampled(A, B, 1.0)
+
+    def __init__(self):
+        rng = np.random.default_rng(0)
+        inputs = np.column_stack(
+            [rng.uniform(0, high, 1500 // held).repeat(held) for high, held in ((100, 15), (8, 10))]
+        )
+        states = signal.dlsim((self.STEP, self.PUSH, np.eye(2), np.zeros((2, 2)), 1), inputs)[1]
+        readings = 20 + states + rng.normal(0, 0.02, states.shape)
+        names = {"columns": ["wall", "temp"], "input_columns": ["heat", "draught"]}
+        self.data = Trajectories.from_arrays([readings[30:]], [inputs[30:-1]], dt=1.0, **names)
+        config = Config(field="linear", order=2, history=10, steps=60)
+        self.model = train(self.data, config, progress=False)
+
+    def run(self, controller, steps, draught=lambda k: 4.0, load=lambda k: 0, read=None):
+        """The true temperatures [T, 2] after each step, and the actions. `load` is in degrees/s."""
+        state, temperatures, actions = np.array([16.0, 8.0]), [], []
+        for k in range(steps):
+            reading, forecast = 20 + state, draught(k)
+            action = controller.act(
+                read(k, reading) if read else reading, disturbances={"draught": forecast}
+            )
+            state = self.STEP @ state + self.PUSH @ action + [0, load(k)]
+            temperatures.append(20 + state)
+            actions.append(action.astype(float))
+        return np.array(temperatures), np.array(actions)
+
+
+@pytest.fixture(scope="session")
+def oven():
+    return Oven()

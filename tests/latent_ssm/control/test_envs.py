@@ -8,7 +8,7 @@ from PIL import Image
 import latent_ssm
 import pendulum_env
 from latent_ssm.cli.control import control_command
-from latent_ssm.control.closed_loop import read_goal
+from latent_ssm.control.goal_files import read_goal
 from latent_ssm.errors import ControlError
 
 ENV_ID, SIZE = "ActuatedPendulum-v0", 32

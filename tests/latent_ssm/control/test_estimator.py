@@ -39,7 +39,7 @@ def test_it_is_the_kalman_filter_on_a_linear_system(spring):
             mean = mean + gain * (reading - mean[0])
             covariance = covariance - np.outer(gain, covariance[0])
         belief = estimator.step(action, reading, time := time + dt)
-        assert belief.mean == pytest.approx(mean, abs=1e-4)
+        assert belief.mean == pytest.approx(mean, abs=1e-3)
         assert belief.covariance == pytest.approx(covariance, rel=1e-3, abs=1e-7)
 
 

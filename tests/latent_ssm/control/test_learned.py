@@ -24,7 +24,7 @@ def log():
 
 @pytest.fixture(scope="module")
 def model(log):
-    return latent_ssm.train(log, Config(steps=500, device="cpu"), progress=False)
+    return latent_ssm.train(log, Config(field="mlp", steps=500, device="cpu"), progress=False)
 
 
 def test_the_planner_holds_a_goal_without_shaking_the_input(model):

@@ -3,8 +3,9 @@ import pytest
 import torch
 
 from latent_ssm import Planner
-from latent_ssm.control.history import History, one_observation
+from latent_ssm.control.history import History
 from latent_ssm.errors import ControlError, DataError
+from latent_ssm.estimation.readings import one_observation
 
 
 def test_it_reaches_a_goal_and_repeats_itself_after_a_reset(spring):
@@ -72,18 +73,13 @@ def test_the_running_state_is_that_of_encode(machine, spring, stride):
 
 
 def test_the_time_and_the_applied_action_reach_the_state(spring):
-    seen = []
-
-    def cost(states, actions):
-        seen.append(states[0, 0].numpy().copy())  # the limits allow only zero
-        return states[..., 0]
-
-    planner = Planner(spring.model, None, 0, 0, cost=cost, horizon=1, iterations=1)
-    readings, applied, times = [[0.1], [0.2], [0.4]], [[0.0], [0.7], [-0.3]], [5.0, 5.08, 5.2]
-    for call in zip(readings, times, applied, strict=True):
-        planner.act(*call)
-    state = spring.model.encode([readings], [applied[1:]], times)
-    assert seen[-1] == pytest.approx(spring.model.rollout(state, [[[0.0]]])[0, 0], rel=1e-3)
+    planner, state, time = Planner(spring.model, [0.0]), np.array([0.1, 0.0]), 5.0
+    planner.act(state[:1], time)
+    for dt, applied in zip([0.08, 0.12, 0.1, 0.2] * 3, np.sin(np.arange(12.0)), strict=True):
+        step, push = spring.sampled(dt)
+        state = step @ state + push[:, 0] * applied
+        planner.act(state[:1], time := time + dt, applied)
+    assert planner.observer.state == pytest.approx(state, abs=2e-3)
     with pytest.raises(ControlError, match="must increase"):
         planner.act([0.0], time=5.2)
 
@@ -110,7 +106,7 @@ def test_bad_settings(spring, settings, error, message):
     ("b", "options", "message"),
     [
         ([[], []], {}, "has no inputs"),
-        ([[0], [1e-3]], {"process": 0.01}, "as good with the wrong inputs"),
+        ([[0], [1e-3]], {"process": 0.01}, "has no effect"),
         ([[0], [4]], {"feedback": np.array([[-1.0], [-0.3]])}, "pure feedback"),
     ],
 )

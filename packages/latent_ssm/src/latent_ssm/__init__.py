@@ -6,6 +6,7 @@ from typing import Any
 # Imported on first use, so that `latent-ssm --help` does not wait for torch.
 _MODULES = {
     "Config": "config",
+    "ControlWarning": "errors",
     "LQR": "control.lqr",
     "LatentSSMError": "errors",
     "LatentSSM": "model.api",
@@ -15,7 +16,7 @@ _MODULES = {
     "StateEstimator": "estimation.filter",
     "Trajectories": "data.trajectories",
     "analyse": "control.analysis",
-    "equilibrium": "control.lqr",
+    "equilibrium": "control.equilibria",
     "export_onnx": "export.onnx",
     "evaluate": "evaluation.run",
     "forecast": "evaluation.forecast",

@@ -38,6 +38,10 @@ class ExtrapolationWarning(UserWarning):
     """A forecast or a plan goes beyond the inputs or the states that were recorded."""
 
 
+class ControlWarning(UserWarning):
+    """A controller acts, but cannot do all that was asked."""
+
+
 def import_extra(module: str, extra: str) -> ModuleType:
     """Import an optional dependency, or say how to install it."""
     try:

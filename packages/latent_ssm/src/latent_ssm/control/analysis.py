@@ -5,19 +5,20 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from latent_ssm.control.checks import on_cpu, resting_action
+from latent_ssm.control.equilibria import AT_REST, settle, usual_rates
 from latent_ssm.control.linear import LinearModel, jacobians, reduce
-from latent_ssm.control.surface import Surface
+from latent_ssm.control.surface import Surface, Volume, surface_of
+from latent_ssm.estimation.dynamics import Dynamics
+from latent_ssm.estimation.readings import on_cpu, resting_action
 from latent_ssm.model.api import LatentSSM
 
 STARTS = 16
 MOST_EQUILIBRIA = 6
 NEWTON_STEPS = 12
 RATE_STATES = 256
-# As shares of the data's spread, or of its usual speed:
+# As shares of the data's spread:
 APART = 0.3
 LONGEST_MOVE = 0.3
-AT_REST = 0.02
 
 
 @dataclass(frozen=True)
@@ -34,12 +35,13 @@ class Analysis:
 
 
 def analyse(model: LatentSSM) -> Analysis:
-    """Equilibria under zero input or, if the data never came near zero, under its mean input.
+    """Equilibria under zero input or, if the data has none there, under the mean input.
 
-    Discrete actions are mixed in equal shares.
+    Failing both, as with an integrator, the input is solved for. Choices get equal shares.
     """
     model = on_cpu(model)
-    surface = Surface(model.samples["states"].numpy())
+    dynamics = Dynamics(model)
+    surface = surface_of(dynamics)
     if model.spec.solver == "discrete":
         return Analysis((), surface.dimensions, surface.states[:0], np.zeros(0))
     rows = slice(None, None, -(-len(surface.states) // RATE_STATES))
@@ -50,17 +52,26 @@ def analyse(model: LatentSSM) -> Analysis:
     tangents = np.stack([surface.near(state).tangents for state in states])
     along = tangents.swapaxes(1, 2) @ matrices @ tangents
     rates = -np.linalg.eigvalsh((along + along.swapaxes(1, 2)) / 2)[:, -1]
-    return Analysis(_equilibria(model, surface), surface.dimensions, states, rates)
+    usual = dynamics.points.mean(0)
+    found = _equilibria(dynamics, surface, resting_action(model))
+    if not found and actions.size and not model.description.actions.discrete:
+        found = _equilibria(dynamics, surface, usual[dynamics.size :])
+        if not found:
+            point, drift, _ = settle(dynamics, usual, np.ones(actions.shape[1], bool))
+            state, action = np.split(point, [dynamics.size])
+            if drift < AT_REST and (patch := surface.near(state)).surrounded:
+                found = (reduce(dynamics, state, action, patch.tangents),)
+    return Analysis(found, surface.dimensions, states, rates)
 
 
 @torch.no_grad()
 def _field(model: LatentSSM, states: np.ndarray, action: np.ndarray) -> np.ndarray:
     """ds/dt [N, D] under one action, or one mixture of discrete actions."""
-    points, held = torch.from_numpy(states).float(), torch.from_numpy(action).float()
+    points, held = torch.from_numpy(states).float(), torch.from_numpy(action)
     if not model.description.actions.discrete:
         return model.derivative(points, held.expand(len(points), -1)).double().numpy()
     each = [model.derivative(points, one.expand(len(points), -1)) for one in torch.eye(len(held))]
-    return (torch.stack(each, -1) @ held).double().numpy()
+    return (torch.stack(each, -1) @ held.float()).double().numpy()
 
 
 def _newton(
@@ -75,19 +86,22 @@ def _newton(
         state, axes = (patch.point, patch.tangents) if on_surface else (state, np.eye(len(state)))
         slope = axes.T @ jacobians(model, state, action)[0] @ axes
         drift = axes.T @ _field(model, state[None], action)[0]
-        move = np.linalg.lstsq(slope, -drift, rcond=1e-4)[0]
+        move = np.linalg.lstsq(slope, -drift, rcond=1e-6 if isinstance(surface, Volume) else 1e-4)[
+            0
+        ]
         state = state + axes @ move / max(1, np.linalg.norm(move) / longest)
         if np.linalg.norm(move) < 1e-3 * longest:
             break
     return state
 
 
-def _equilibria(model: LatentSSM, surface: Surface) -> tuple[LinearModel, ...]:
+def _equilibria(
+    dynamics: Dynamics, surface: Surface, action: np.ndarray
+) -> tuple[LinearModel, ...]:
     """From the slowest states of the data."""
-    action = resting_action(model).double().numpy()
+    model = dynamics.model
     rates = _field(model, surface.states, action)
-    spread, usual = np.sqrt(surface.states.var(0).sum()), np.sqrt(np.mean(rates**2, axis=0))
-    usual = usual.clip(min=0.1 * usual.mean())  # a constant sensor's speed is all round-off
+    spread, usual = np.sqrt(surface.states.var(0).sum()), usual_rates(rates)
     starts = surface.states[np.linalg.norm(rates, axis=1).argsort()]
 
     def rests(state: np.ndarray) -> bool:
@@ -104,5 +118,7 @@ def _equilibria(model: LatentSSM, surface: Surface) -> tuple[LinearModel, ...]:
         patch = surface.near(state)
         is_new = all(np.linalg.norm(state - old.state) > APART * spread for old in found)
         if is_new and patch.surrounded and rests(state):
-            found.append(reduce(model, state, action, patch.tangents))
+            found.append(reduce(dynamics, state, action, patch.tangents))
+            if model.layout.integrators:  # it rests alike at every origin
+                break
     return tuple(sorted(found, key=lambda point: point.poles[0].real))

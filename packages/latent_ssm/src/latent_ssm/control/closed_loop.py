@@ -1,10 +1,8 @@
 """Run a controller on a Gymnasium environment, as `latent-ssm control` does."""
 
-import json
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
@@ -13,25 +11,30 @@ import torch
 
 from latent_ssm.control import checks
 from latent_ssm.control.analysis import analyse
+from latent_ssm.control.controller import Controller, Status
 from latent_ssm.control.envs import Env, as_recorded
-from latent_ssm.control.history import Controller
-from latent_ssm.control.lqr import LQR
-from latent_ssm.control.planner import Planner
-from latent_ssm.data.readers.frames import fit_frame
-from latent_ssm.data.readers.video import open_image
+from latent_ssm.control.history import History
+from latent_ssm.control.linear import LinearModel
+from latent_ssm.control.plant import ModelPlant
 from latent_ssm.data.recording import make_env
 from latent_ssm.errors import ControlError
-from latent_ssm.files import StrPath
+from latent_ssm.estimation.outputs import Outputs
+from latent_ssm.estimation.readings import Embedder, count, one_action, one_observation
 from latent_ssm.model.api import LatentSSM
+from latent_ssm.model.arguments import Values
 
 AT_GOAL = 0.05  # of the spread of the data
 MOST_FRAMES = 600  # a longer episode is filmed at a lower rate
+MOST_STEPS = 1_000_000
 
 
 @dataclass(frozen=True)
 class Outcome:
-    distances: np.ndarray  # [T + 1], to the goal, as shares of the spread of the data's coordinates
-    actions: np.ndarray  # [T, ...]
+    distances: np.ndarray  # [T + 1], to the goal, as shares of the spread of the data
+    outputs: dict[str, np.ndarray]  # [T + 1] for each sensor as read, and each label as estimated
+    targets: dict[str, np.ndarray]  # [T + 1], for those that the goal names
+    actions: np.ndarray  # [T, m], or [T] choices
+    statuses: list[Status]  # [T]
     reward: float
     terminated: bool
     milliseconds: np.ndarray  # [T], from an observation to its action
@@ -39,60 +42,33 @@ class Outcome:
     frames: np.ndarray | None  # uint8 [F, H, W, 3], if the env renders
     fps: float
 
-    def summary(self) -> list[tuple[str, str]]:
+    def summary(self, model: LatentSSM) -> list[tuple[str, str]]:
         """Headings and their lines."""
         first, last = self.distances[[0, -1]]
         numbers = {k: v for k, v in self.info.items() if isinstance(v, int | float | np.number)}
+        columns = self.actions.reshape(len(self.actions), -1).T
+        inputs = zip(model.description.actions.column_names, columns, strict=True)
+        troubles = {
+            "no plan was found": sum(bool(s.failure) for s in self.statuses),
+            "output limits could not be met": sum(bool(s.exceeded) for s in self.statuses),
+            "the plan went beyond the data": sum(bool(s.beyond_data) for s in self.statuses),
+            "a wild reading was left out": sum(s.ignored for s in self.statuses),
+        }
         lines = {
             "Result": "at the goal" if last < AT_GOAL else "NOT at the goal",
             "Steps": f"{len(self.actions)}{', ended by the env' if self.terminated else ''}",
             "Distance": f"{first:.2%} of the data's spread at the start, {last:.2%} at the end",
-            "Actions": f"{self.actions.min():.4g} to {self.actions.max():.4g}",
-            "Reward": f"{self.reward:.4g}",
+            "Ends at": ", ".join(f"{name} {self.outputs[name][-1]:.6g}" for name in self.targets),
+            "Actions": ", ".join(f"{name} {x.min():.6g} to {x.max():.6g}" for name, x in inputs),
+            "Trouble": "; ".join(
+                f"{what} at {n} of the steps" for what, n in troubles.items() if n
+            ),
+            "Reward": f"{self.reward:.4g}" if self.reward else "",
             "Time": f"{np.median(self.milliseconds):.1f} ms a step, "
             f"{self.milliseconds.max():.1f} at most",
             "Env info": ", ".join(f"{name} {value:.4g}" for name, value in numbers.items()),
         }
         return [(heading, text) for heading, text in lines.items() if text]
-
-
-def read_goal(path: StrPath, model: LatentSSM) -> Any:
-    """An observation from a picture, a .npy or .json file, or a .npz of named streams.
-
-    A picture of the camera's own size is cropped and resized as the training frames were.
-    """
-    suffix, stream = Path(path).suffix.lower(), model.description.streams[0]
-    try:
-        if suffix == ".json":
-            return json.loads(Path(path).read_bytes())
-        if suffix in (".npy", ".npz"):
-            with Path(path).open("rb") as file:
-                loaded = np.load(file)
-                return loaded if isinstance(loaded, np.ndarray) else dict(loaded)
-        picture = open_image(Path(path))
-    except (OSError, ValueError, EOFError) as error:
-        raise ControlError(
-            f"Cannot read the goal {path}: {error}. Expected a picture, or a .npy, .npz or .json "
-            "file that holds one observation."
-        ) from None
-    if stream.kind != "image" or len(model.description.streams) > 1:
-        raise ControlError(
-            f"{path} is a picture, but this model observes more than a camera. Give one "
-            "observation as a .json, .npy or .npz file."
-        )
-    if picture.shape[:2] == stream.shape[:2]:
-        stream = stream.model_copy(update={"crop": None})
-    elif picture.shape[:2] != (stream.source_shape or ())[:2]:
-        sizes = {shape[:2] for shape in (stream.shape, stream.source_shape or stream.shape)}
-        raise ControlError(
-            f"The goal {path} has height and width {picture.shape[:2]}; expected "
-            f"{' or '.join(map(str, sorted(sizes)))}, as the machine's own frames have."
-        )
-    if picture.shape[2] < stream.channels:
-        picture = picture.repeat(stream.channels, 2)
-    if (picture.dtype == np.uint8) != (stream.dtype == "uint8"):
-        picture = picture / 255 if picture.dtype == np.uint8 else (picture * 255).round()
-    return fit_frame(picture, stream)
 
 
 def source_env(
@@ -107,69 +83,95 @@ def source_env(
     return make_env(env_id, arguments)
 
 
+def least_stable_rest(model: LatentSSM) -> LinearModel:
+    if not (equilibria := analyse(model).equilibria):
+        raise ControlError("The model has no equilibrium to steer to. Give --goal.")
+    return equilibria[-1]
+
+
+def limits_within(env: Env, model: LatentSSM, low: Values, high: Values) -> list[Values]:
+    """The action limits, or those of the data, narrowed to the env's own."""
+    space = as_recorded(env, model).action_space
+    if not isinstance(space, gym.spaces.Box):
+        return [low, high]
+    ends = ("action_low", low, model.action_low), ("action_high", high, model.action_high)
+    limits = (checks.per_input(model, name, given, seen.numpy()) for name, given, seen in ends)
+    return [limit.clip(space.low.ravel(), space.high.ravel()) for limit in limits]
+
+
 def run_control(
-    model: LatentSSM,
+    controller: Controller,
     env: Env,
-    goal: Any = None,
     *,
-    lqr: bool = False,
-    action_low: Any = None,
-    action_high: Any = None,
-    horizon: int | None = None,
     steps: int = 200,
     seed: int = 0,
     reset_options: Mapping[str, Any] | None = None,
+    disturbances: Mapping[str, Values] | None = None,
+    load: Mapping[str, float] | None = None,
 ) -> Outcome:
-    """One episode towards `goal`, by default the model's least stable equilibrium."""
-    model = checks.on_cpu(model)
-    checks.require_learned_inputs(model)
-    checks.positive("steps", steps, whole=True)
-    env = as_recorded(env, model)
-    if goal is None:
-        if not (equilibria := analyse(model).equilibria):
-            raise ControlError("The model has no equilibrium to steer to. Give --goal.")
-        goal = equilibria[-1]
-    if lqr and horizon is not None:
-        raise ControlError("A horizon is for the planner. Leave it out with LQR.")
-    space: Any = env.action_space
-    if isinstance(space, gym.spaces.Box):
-        limits = checks.action_limits(model, action_low, action_high)
-        action_low, action_high = (
-            limit.numpy().clip(space.low.ravel(), space.high.ravel()) for limit in limits
-        )
-    controller: Controller = (
-        LQR(model, goal, action_low, action_high)
-        if lqr
-        else Planner(model, goal, action_low, action_high, horizon=horizon, seed=seed)
-    )
-    target, spread = checks.goal_coordinates(model, goal), checks.coordinate_spread(model)
+    """One episode of a controller that has a goal or a reference.
+
+    Each of `disturbances` is a value, one for each step, or None for its mean. From halfway on,
+    `load` is added to the inputs that it names, unknown to the controller.
+    """
+    model, steps = controller.model, count("steps", steps, MOST_STEPS)
+    env, measured = as_recorded(env, model), ~controller.limits.commanded
+    goal, usual = controller.aim, model.actions.mean.numpy()[None, measured]
+    assert goal is not None
+    series = checks.disturbance_forecast(model, measured, disturbances or {}, usual)
+    extra = checks.per_input(model, "load", load or None, np.zeros(len(measured)))
     films = env.render_mode == "rgb_array" and "rgb_array" in env.metadata.get("render_modes", ())
-    stride = -(-steps // MOST_FRAMES)
-    distances, actions, milliseconds = [], [], []
-    frames: list[Any] = []
+    space: Any = env.action_space
+    stride, history, embed = -(-steps // MOST_FRAMES), History(model), Embedder(model, True)
     try:
         observation, info = env.reset(seed=seed, options=dict(reset_options or {}) or None)
     except ValueError as error:
         raise ControlError(f"The env refused to reset: {error}") from error
+    states, codes, actions, statuses, milliseconds = [], [], [], [], []
+    frames: list[Any] = []
     total, terminated, truncated = 0.0, False, False
+    # A model that stands in for the machine says which input holds it at the start.
+    held = (
+        info.get("action")
+        if isinstance(env, ModelPlant) and not controller.limits.discrete
+        else None
+    )
+    applied = history.rest
     for step in range(steps + 1):
-        distances.append(torch.dist(checks.goal_coordinates(model, observation), target) / spread)
+        streams = one_observation(model, observation)
+        with torch.no_grad():
+            history.push(streams, applied, model.dt)
+            states.append(history.state())
+        codes.append(embed(streams))
         if films and step % stride == 0:
             frames.append(env.render())
         if terminated or truncated or step == steps:
             break
+        ahead = series[min(step, len(series) - 1) :].T
+        forecast = dict(zip(controller.disturbances, ahead, strict=True))
         began = time.perf_counter()
-        action = controller.act(observation)
+        action = controller.act(observation, None, None if step else held, forecast)
         milliseconds.append(1000 * (time.perf_counter() - began))
+        actions.append(action)
+        statuses.append(controller.status)
+        applied = torch.from_numpy(one_action(model, action))
         if isinstance(space, gym.spaces.Box):
-            actions.append(action.reshape(space.shape).astype(space.dtype))
+            action = (action + extra * (2 * step >= steps)).reshape(space.shape).astype(space.dtype)
         else:
-            actions.append(action + int(space.start))
-        observation, reward, terminated, truncated, info = env.step(actions[-1])
+            action += int(space.start)
+        observation, reward, terminated, truncated, info = env.step(action)
         total += float(reward)
+    with torch.no_grad():
+        seen, outputs = (torch.stack(states), torch.tensor(np.array(codes)).float()), Outputs(model)
+        rows = np.arange(len(states)).clip(max=len(goal.targets) - 1)
+        errors = goal.features(*seen).numpy() - goal.targets[rows]
+        values = outputs(*seen).numpy()
     return Outcome(
-        distances=np.array(distances),
+        distances=np.linalg.norm(errors, axis=1),
+        outputs=dict(zip(outputs.names, values.T, strict=True)),
+        targets={name: values[rows] for name, values in goal.by_name().items()},
         actions=np.array(actions),
+        statuses=statuses,
         reward=total,
         terminated=bool(terminated),
         milliseconds=np.array(milliseconds),

@@ -8,14 +8,16 @@ import gymnasium as gym
 import numpy as np
 import torch
 
-from latent_ssm.control import checks
-from latent_ssm.control.history import History, one_action, one_observation
+from latent_ssm.control.constraints import Limits
+from latent_ssm.control.history import History
 from latent_ssm.data.description import Stream
 from latent_ssm.data.films import to_rgb
 from latent_ssm.data.recording import RenderedFrames, step_seconds
 from latent_ssm.errors import ControlError
+from latent_ssm.estimation.readings import count, on_cpu, one_action
 from latent_ssm.model import arguments
 from latent_ssm.model.api import LatentSSM
+from latent_ssm.model.arguments import Values
 
 Env = gym.Env[Any, Any]
 
@@ -89,7 +91,7 @@ class LatentStates(gym.Wrapper[np.ndarray, Any, Any, Any], gym.utils.RecordConst
 
     def __init__(self, env: Env, model: LatentSSM) -> None:
         gym.utils.RecordConstructorArgs.__init__(self, model=model, _disable_deepcopy=True)
-        self.model = checks.on_cpu(model)
+        self.model = on_cpu(model)
         gym.Wrapper.__init__(self, as_recorded(env, self.model))
         self.observation_space = _state_space(self.model)
         self._history = History(self.model)
@@ -101,7 +103,7 @@ class LatentStates(gym.Wrapper[np.ndarray, Any, Any, Any], gym.utils.RecordConst
         self._history.clear()
         return self._state(observation, self._history.rest), info
 
-    def step(self, action: Any) -> tuple[np.ndarray, Any, bool, bool, dict[str, Any]]:
+    def step(self, action: Values) -> tuple[np.ndarray, Any, bool, bool, dict[str, Any]]:
         space: Any = self.action_space
         if isinstance(space, gym.spaces.Discrete):
             applied = one_action(self.model, action - space.start)
@@ -109,11 +111,18 @@ class LatentStates(gym.Wrapper[np.ndarray, Any, Any, Any], gym.utils.RecordConst
             action = np.clip(action, space.low, space.high)
             applied = one_action(self.model, action.ravel())
         observation, reward, terminated, truncated, info = self.env.step(action)
-        return self._state(observation, applied), reward, terminated, truncated, info
+        return (
+            self._state(observation, torch.from_numpy(applied)),
+            reward,
+            terminated,
+            truncated,
+            info,
+        )
 
     @torch.inference_mode()
-    def _state(self, observation: Any, action: torch.Tensor) -> np.ndarray:
-        self._history.push(one_observation(self.model, observation), action, self.model.dt)
+    def _state(self, observation: Values, action: torch.Tensor) -> np.ndarray:
+        streams = arguments.observation_tensors(self.model.description, observation, ())
+        self._history.push([values[None] for values in streams], action, self.model.dt)
         space: Any = self.observation_space
         return self._history.state().numpy().clip(space.low, space.high)
 
@@ -131,32 +140,33 @@ class LearnedEnv(gym.Env[np.ndarray, Any]):
     def __init__(
         self,
         model: LatentSSM,
-        reward: Callable[[np.ndarray, Any], float],
+        reward: Callable[[np.ndarray, Values], float],
         *,
-        action_low: Any = None,
-        action_high: Any = None,
+        action_low: Values = None,
+        action_high: Values = None,
         max_episode_steps: int = 200,
         render_mode: str | None = None,
     ) -> None:
-        self.model = model = checks.on_cpu(model)
-        checks.require_learned_inputs(model)
+        self.model = model = on_cpu(model)
+        limits = Limits(model, action_low, action_high)
         if not callable(reward):
             raise ControlError(f"reward is {reward!r}; expected a function of state and action.")
         cameras = [s.name for s in model.description.streams if s.kind == "image"]
         if render_mode and not (render_mode == "rgb_array" and cameras and model.can_decode):
             raise ControlError("Rendering needs render_mode='rgb_array', a camera and a decoder.")
-        low, high = checks.action_limits(model, action_low, action_high)
         actions = model.description.actions
         self.action_space = (
             gym.spaces.Discrete(actions.size)
             if actions.discrete
-            else gym.spaces.Box(low.numpy(), high.numpy())
+            else gym.spaces.Box(
+                *np.array([limits.low, limits.high], limits.dtype), dtype=limits.dtype
+            )
         )
         self.observation_space = _state_space(model)
         self.dt, self.render_mode, self._cameras = model.dt, render_mode, cameras
         self.metadata = {**self.metadata, "render_fps": 1 / model.dt}
         self._reward = reward
-        self._length = checks.positive("max_episode_steps", max_episode_steps, whole=True)
+        self._length = count("max_episode_steps", max_episode_steps)
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
@@ -169,9 +179,9 @@ class LearnedEnv(gym.Env[np.ndarray, Any]):
         self._steps = 0
         return self._state.copy(), {}
 
-    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+    def step(self, action: Values) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
         if isinstance(self.action_space, gym.spaces.Box):
-            inside = one_action(self.model, action).numpy()
+            inside = one_action(self.model, action).astype(self.action_space.dtype)
             action = inside.clip(self.action_space.low, self.action_space.high)
         after = self.model.rollout(self._state[None], np.asarray(action)[None, None])[0, 0]
         escaped = after not in self.observation_space

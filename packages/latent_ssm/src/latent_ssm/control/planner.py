@@ -1,164 +1,204 @@
-"""Model-predictive control by sampling."""
+"""Model-predictive control."""
 
-import math
-from collections.abc import Callable
-from functools import partial
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Literal, get_args
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from latent_ssm.control import checks
-from latent_ssm.control.history import Controller
-from latent_ssm.control.search import Search
+from latent_ssm.control.constraints import Limits, OutputLimits
+from latent_ssm.control.controller import Controller, Status
+from latent_ssm.control.costs import Tracking, UserCost
+from latent_ssm.control.goals import Goal
+from latent_ssm.control.searches.gauss_newton import gauss_newton
+from latent_ssm.control.searches.problem import Plan, Problem
+from latent_ssm.control.searches.sampling import Sampling
 from latent_ssm.errors import ControlError
-from latent_ssm.model import arguments
+from latent_ssm.estimation.observer import LoadObserver
+from latent_ssm.estimation.readings import count, on_cpu
 from latent_ssm.model.api import LatentSSM
+from latent_ssm.model.arguments import Values
+from latent_ssm.model.extrapolation import beyond_data
 
-Cost = Callable[[Tensor, Tensor], Any]
+SearchName = Literal["auto", "gauss-newton", "sampling"]
 
 NEAR_STEPS = 8
 FAR_STEPS = 30
-REACHED = 0.3  # of the coordinates' spread: a short plan that ends this close will do
-SMOOTHNESS = 0.01  # the price of changing the action as much as the data does, in the same unit
-SPEEDING = 20.0  # the price of a step at twice the speeds that the data shows
+REACHED = 0.3  # of the data's spread: this near, a local search will do
+SWING = 0.1  # of the data's spread: a plan that falls back this far after a gain is swinging
 MOST_STEPS = 1000
 MOST_CANDIDATES = 100_000
-EMBED_ROWS = 256
 
 
 class Planner(Controller):
     """Steers towards one of `goal`, `reference` and `cost`, replanning at each observation.
 
-    `goal` is an observation, or an equilibrium from `analyse`. `reference` is a sequence of
-    observations, `dt` apart from the first call of `act` on, and its last is held. `cost` takes
+    `goal` is an observation, an equilibrium from `analyse`, or sensors and labels by name.
+    `reference` is a sequence of such, `dt` apart from the first call of `act` on. `cost` takes
     tensors of states [N, H, D] and of the actions [N, H, m] that led to them, and returns [N] or
-    [N, H].
-
-    With no `horizon`, it looks 8 steps ahead while that reaches the target, and otherwise 30. A
-    model with a longer history than 4 looks further.
+    [N, H]. docs/control.md describes the other arguments.
     """
 
     def __init__(
         self,
         model: LatentSSM,
-        goal: Any = None,
-        action_low: Any = None,
-        action_high: Any = None,
+        goal: Values = None,
+        action_low: Values = None,
+        action_high: Values = None,
         *,
-        reference: Any = None,
-        cost: Cost | None = None,
+        reference: Values = None,
+        cost: Callable[[Tensor, Tensor], Values] | None = None,
+        weights: Mapping[str, float] | None = None,
+        move_weights: Values = None,
+        disturbances: Iterable[str] = (),
+        rate_limit: Values = None,
+        output_low: Mapping[str, float] | None = None,
+        output_high: Mapping[str, float] | None = None,
+        load_seconds: float | None = None,
         horizon: int | None = None,
+        search: SearchName = "auto",
         candidates: int = 256,
         iterations: int = 3,
         dt: float | None = None,
         seed: int = 0,
     ) -> None:
-        super().__init__(model, dt)
-        model = self.model
-        checks.require_learned_inputs(model)
+        model = on_cpu(model)
+        limits = Limits(model, action_low, action_high, rate_limit, disturbances)
+        super().__init__(model, limits, dt)
         if sum(aim is not None for aim in (goal, reference, cost)) != 1:
             raise ControlError("Give the planner exactly one of goal, reference and cost.")
-        if cost is not None and not callable(cost):
-            raise ControlError(f"cost is {cost!r}; expected a function of states and actions.")
-        low, high = checks.action_limits(model, action_low, action_high)
-        self.action_low, self.action_high = low.numpy().copy(), high.numpy().copy()
-        checks.positive("candidates", candidates, whole=True, most=MOST_CANDIDATES)
-        self._search = Search(low, high, model.description.actions.discrete, candidates)
-        self._iterations = checks.positive("iterations", iterations, whole=True)
-        timing = model.timing
-        near = max(NEAR_STEPS, 2 * timing.lags)  # a long history means slow motion
-        self._far = max(FAR_STEPS, 2 * near)
-        self._near = near if cost is None else self._far
+        if search not in get_args(SearchName):
+            raise ControlError(f"search is {search!r}; expected one of {get_args(SearchName)}.")
+        if search == "gauss-newton" and (limits.discrete or cost is not None):
+            raise ControlError("Gauss-Newton needs continuous actions, and a goal or a reference.")
+        if cost is not None and (weights is not None or move_weights is not None):
+            raise ControlError("Weights are for a goal or a reference. Put them in your cost.")
+        self.output_limits = OutputLimits(model, output_low, output_high)
+        self._search = "sampling" if limits.discrete else search
+        self._candidates, self._seed = count("candidates", candidates, MOST_CANDIDATES), seed
+        self._iterations, self._weights = count("iterations", iterations), (weights, move_weights)
+        self._near = max(NEAR_STEPS, 2 * model.timing.lags)  # a long history means slow motion
+        self._far, self.horizon = max(FAR_STEPS, 2 * self._near), max(FAR_STEPS, self._near)
         if horizon is not None:
-            self._near = self._far = checks.positive("horizon", horizon, True, MOST_STEPS)
-        self.step_seconds = max(self.dt, timing.stride_dt)
-        self._substeps = math.ceil(model.substeps_for(self.step_seconds) / model.spec.substeps)
-        self._spread, self._cost, self._seed = checks.coordinate_spread(model), cost, seed
-        self._velocities = model.layout.velocities
-        # The model is untrained at higher speeds, and a search would exploit its errors there.
-        seen = model.samples["states"][:, self._velocities].abs().sort(0).values
-        self._speeds = seen[int(0.995 * (len(seen) - 1))]
-        # The model is as untrained for inputs that are rougher than the data's.
-        changes = model.samples["validation_actions"].diff(dim=1).square().mean((0, 1)).sqrt()
-        self._usual_change = changes.clamp(0.05 * model.actions.scale, model.actions.scale)
-        if goal is not None:
-            self.set_goal(goal)
-        if reference is not None:
-            self._targets = _reference_coordinates(model, reference)
+            self._near = self._far = self.horizon = count("horizon", horizon, MOST_STEPS)
+        self.step_seconds = max(self.dt, model.timing.stride_dt)
+        self.observer = LoadObserver(model, self.dt, load_seconds)
+        self.cost: Tracking | UserCost
+        if cost is not None:
+            self.cost = UserCost(model, cost)
+        else:
+            self._aim_at(reference if goal is None else goal, sequence=goal is None)
+        ends = [model.code_range, torch.stack([model.action_low, model.action_high])]
+        self._recorded = np.hstack([each.double().numpy() for each in ends])  # [2, Q + m]
         self.reset()
 
-    def set_goal(self, goal: Any) -> None:
-        """Steer to this observation from now on, keeping the history."""
-        self._targets, self._cost = checks.goal_coordinates(self.model, goal)[None], None
+    def set_goal(self, goal: Values) -> None:
+        """Steer to this goal from now on, keeping the state and the load."""
+        self._aim_at(goal, sequence=False)
+
+    def _aim_at(self, given: Values, sequence: bool) -> None:
+        self.aim = goal = Goal(self.observer.dynamics, given, sequence)
+        self.cost, self._swinging = Tracking(self.model, goal, self.dt, *self._weights), False
 
     def reset(self) -> None:
         super().reset()
-        self._search.generator.manual_seed(self._seed)
-        self._plan = self._search.allowed(self._history.rest.repeat(self._far, 1))
-        self._clock_time, self._steps_done = 0.0, 0
+        self.observer.reset()
+        self._sampling = Sampling(self._candidates, self._seed)
+        self._actions = np.tile(self._last, (self.horizon, 1))
+        self._path: np.ndarray | None = None  # [H, D], that Gauss-Newton last expected
+        self._now, self._steps_done, self._swinging = 0.0, 0, False
 
     @property
     def plan(self) -> np.ndarray:
         """The actions [H, m] last chosen, one-hot if discrete, each held for `step_seconds`."""
-        return self._plan.numpy().copy()
+        return self._actions.astype(self.limits.dtype)
 
-    def _choose(self, state: Tensor, elapsed: float) -> Tensor:
-        self._clock_time += elapsed
-        done = int(self._clock_time / self.step_seconds + 1e-3)
-        shifted = torch.arange(self._far) + min(done - self._steps_done, self._far)
-        start, self._steps_done = self._plan[shifted.clamp(max=len(self._plan) - 1)], done
+    def _choose(
+        self, streams: list[Tensor] | None, elapsed: float, forecast: np.ndarray
+    ) -> tuple[np.ndarray, Status]:
+        observer = self.observer
+        observer.follow(self._last, streams, elapsed)
+        self._move_on(elapsed, forecast)
+        if observer.state is None:
+            return self._actions[0], Status(failure="No reading has fixed the state.")
+        problem = Problem(
+            observer.dynamics,
+            self.limits,
+            self.output_limits,
+            observer.state,
+            observer.load,
+            self._last,
+            now=self._now,
+            since=min(elapsed or self.dt, self.dt),
+            step_seconds=self.step_seconds,
+        )
+        plan = self._find(problem)
+        if plan is None:
+            return self._actions[0], Status(observer.ignored, "The search found no plan.")
+        self._actions, beyond = plan.actions, None
+        values = np.hstack([plan.codes, plan.actions])
+        if (values.clip(*self._recorded) != values).any():
+            beyond = beyond_data(self.model, *map(torch.from_numpy, (plan.codes, plan.actions)))
+        exceeded = self.output_limits.exceeded(plan.limited)
+        return plan.actions[0], Status(observer.ignored, "", exceeded, beyond or "")
 
-        score = partial(self._score, state)
-        plan, rounds, coarse = start[: self._near], self._iterations, False
-        if self._near < self._far:
-            # The first round tells whether a short plan will do. The others go to the one chosen.
-            plan, rounds = self._search.improve(plan, score, 1), max(1, rounds - 1)
-            ending = self._distances(self._states(state, plan[None]))[0, self._near // 2 :]
-            if not ending.mean() < REACHED:
-                plan, coarse = start, True  # a way to a far target need not be fine
-        self._plan = self._search.improve(plan, score, rounds, coarse)
-        return self._plan[0]
+    def _move_on(self, elapsed: float, forecast: np.ndarray) -> None:
+        """Shift the last plan to the present, and give it the disturbances to expect."""
+        self._now += elapsed
+        if not elapsed:
+            self._actions[:] = self._last
+        done = int(self._now / self.step_seconds + 1e-3)
+        steps = np.arange(self._far)
+        shifted, self._steps_done = steps + min(done - self._steps_done, self._far), done
+        self._actions = self._actions.take(shifted, 0, mode="clip")
+        if self._path is not None:
+            self._path = self._path.take(shifted[: self.horizon], 0, mode="clip")
+        rows = (steps * self.step_seconds / self.dt).round().astype(int)
+        self._actions[:, ~self.limits.commanded] = forecast.take(rows, 0, mode="clip")
 
-    def _states(self, state: Tensor, plans: Tensor) -> Tensor:
-        dts = torch.full(plans.shape[:2], self.step_seconds)
-        return self.model.unroll(state.expand(len(plans), -1), plans, dts, self._substeps)
+    def _find(self, problem: Problem) -> Plan | None:
+        """Gauss-Newton, but where the way to a far goal may not be straight, sampling."""
+        cost, path, self._path = self.cost, self._path, None
+        if isinstance(cost, UserCost):
+            return self._sampling.improve(problem, cost, self._actions, self._iterations)
+        far = False
+        if self._search == "auto" and (cost.goal.curved or self._swinging):
+            point = np.append(problem.state, problem.last_action)[None]
+            codes = problem.dynamics.evaluate(problem.output, point)
+            (away,) = self._distances(cost, problem.state[None], codes, np.array([self._now]))
+            far = away > REACHED
+        if far or self._search == "sampling":
+            return self._sample(problem, cost)
+        plan, actions = None, self._actions[: self.horizon]
+        states = np.tile(problem.state, (self.horizon, 1)) if path is None else path
+        for _ in range(self._iterations if path is None else 1):
+            if (plan := gauss_newton(problem, cost, actions, states)) is None:
+                return None
+            actions, states = plan.actions, plan.states
+        self._path, self._swinging = states, False
+        if plan and not self.output_limits.names and len(cost.goal.targets) == 1:
+            away = self._distances(cost, states, plan.codes, problem.times(self.horizon))
+            lost = away - np.minimum.accumulate(away)
+            self._swinging = away.min() > REACHED and lost.max() > SWING
+        return plan
 
-    def _distances(self, states: Tensor) -> Tensor:
-        """[N, H]: from each state's coordinates to those that are due then."""
-        ahead = torch.arange(1, states.shape[1] + 1, dtype=torch.float64) * self.step_seconds
-        rows = ((self._clock_time + ahead) / self.dt).round().clamp(max=len(self._targets) - 1)
-        targets = self._targets[rows.long()]
-        return (self.model.output(states) - targets).norm(dim=-1) / self._spread
+    def _sample(self, problem: Problem, cost: Tracking) -> Plan | None:
+        improve, short = self._sampling.improve, self._actions[: self._near]
+        if self._near == self._far:
+            return improve(problem, cost, short, self._iterations)
+        # The first round tells whether a short plan will do. The others go to the one chosen.
+        rounds = max(1, self._iterations - 1)
+        if plan := improve(problem, cost, short, 1):
+            away = self._distances(cost, plan.states, plan.codes, problem.times(self._near))
+            if away[self._near // 2 :].mean() < REACHED:
+                return improve(problem, cost, plan.actions, rounds)
+        return improve(problem, cost, self._actions, rounds, coarse=True)
 
-    def _score(self, state: Tensor, plans: Tensor) -> Tensor:
-        states = self._states(state, plans)
-        if self._cost is None:
-            # Unsquared distances keep pulling near the target. Late steps count most, so that a
-            # plan may first move away.
-            weights = torch.linspace(0.2, 1, plans.shape[1])
-            speeds = states[..., self._velocities].abs() / self._speeds.clamp(min=1e-3)
-            costs = self._distances(states) @ weights + SPEEDING * (speeds - 1).relu().sum((1, 2))
-            if not self._search.discrete:
-                changes = plans.diff(dim=1) / self._usual_change
-                costs = costs + SMOOTHNESS * changes.square().sum((1, 2))
-        else:
-            costs = torch.as_tensor(self._cost(states, plans.clone())).double()
-            if costs.shape not in (plans.shape[:1], plans.shape[:2]):
-                raise ControlError(
-                    f"cost returned shape {tuple(costs.shape)}; expected ({len(plans)},), or "
-                    f"{tuple(plans.shape[:2])} with one cost for each step."
-                )
-            costs = costs.reshape(len(plans), -1).sum(1)
-        return costs.where(states[:, -1].isfinite().all(1), torch.inf)
-
-
-@torch.no_grad()
-def _reference_coordinates(model: LatentSSM, reference: Any) -> Tensor:
-    """[T, Q]. An encoder of several frames sees the first as standing still before."""
-    streams = arguments.observation_tensors(model.description, reference, ("T",), "reference")
-    back = torch.arange(model.span - 1, -1, -1) * model.timing.stride
-    windows = (torch.arange(len(streams[0]))[:, None] - back).clamp(min=0)
-    parts = [model.embed([s[rows].cpu() for s in streams]) for rows in windows.split(EMBED_ROWS)]
-    return torch.cat(parts)[:, 0]
+    @staticmethod
+    @torch.inference_mode()
+    def _distances(
+        cost: Tracking, states: np.ndarray, codes: np.ndarray, times: np.ndarray
+    ) -> np.ndarray:
+        features = cost.goal.features(*(torch.from_numpy(x).float() for x in (states, codes)))
+        return cost.distances(features.numpy(), times) / np.sqrt(cost.weights.max())

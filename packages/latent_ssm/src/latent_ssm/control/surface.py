@@ -1,12 +1,14 @@
 """The surface on which the states of the data lie.
 
-A state has more numbers than the machine has freedoms: a pendulum's angle takes two. Off the
+A state may have more numbers than the machine has freedoms: a pendulum's angle takes two. Off the
 surface the field is untrained, so its Jacobian means something only along it.
 """
 
 from dataclasses import dataclass
 
 import numpy as np
+
+from latent_ssm.estimation.dynamics import Dynamics
 
 THIN = 0.1  # a direction is dropped if this share of the neighbourhood's width covers it
 NEIGHBOURS = 200
@@ -66,3 +68,22 @@ class Surface:
             thickness=float(np.linalg.norm(left_over, 2) / np.sqrt(len(along)) / width),
             surrounded=bool(np.linalg.norm(offsets[0]) < 2 * width),
         )
+
+
+class Volume(Surface):
+    """For a state with no numbers to spare. Every direction counts, however little it moved."""
+
+    def __init__(self, states: np.ndarray) -> None:
+        self.states, self.dimensions = states, states.shape[1]
+
+    def near(self, state: np.ndarray) -> Patch:
+        low, high = self.states.min(0), self.states.max(0)
+        inside = np.abs(state - (low + high) / 2) <= high - low + 1e-3
+        return Patch(state, np.eye(len(state)), 0.0, bool(inside.all()))
+
+
+def surface_of(dynamics: Dynamics) -> Surface:
+    """A state has numbers to spare if it is made of a camera's coordinates or of their speeds."""
+    model = dynamics.model
+    spare = model.layout.velocities or model.learned_streams
+    return (Surface if spare else Volume)(dynamics.states)

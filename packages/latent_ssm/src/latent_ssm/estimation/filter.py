@@ -2,30 +2,33 @@
 
 import math
 from collections import deque
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
 
 import numpy as np
+import scipy.special
 import torch
 from torch import Tensor
 
-from latent_ssm.control import checks
-from latent_ssm.control.history import Clock, one_action, one_observation
 from latent_ssm.data.angles import wrap
 from latent_ssm.errors import ControlError
-from latent_ssm.estimation import kalman
+from latent_ssm.estimation import kalman, readings
+from latent_ssm.estimation.dynamics import Dynamics
 from latent_ssm.estimation.noise import (
     ALARM_MARGIN,
     ALARM_WINDOW,
     FLOOR,
-    STRAINS,
+    GROWTH_TERMS,
     Noise,
+    activity,
     anomaly_score,
     fitted_noise,
-    strain,
 )
+from latent_ssm.estimation.outputs import Outputs
 from latent_ssm.model import arguments
 from latent_ssm.model.api import LatentSSM
+from latent_ssm.model.arguments import Values
+
+Gaussian = tuple[np.ndarray, np.ndarray]  # a mean [D] and a covariance [D, D]
 
 PRIOR_NEIGHBOURS = 100
 LOST = 100  # times the data's variance: a belief this wide knows less than the data alone
@@ -40,6 +43,7 @@ class Belief:
     covariance: np.ndarray  # [D, D]
     anomaly: float = 0.0  # about 1 or less while the machine behaves as it did in the data
     alarm: bool = False
+    action: np.ndarray | None = field(default=None, repr=False)  # [m], that led to it
 
 
 @dataclass(frozen=True)
@@ -63,182 +67,179 @@ class StateEstimator:
         self,
         model: LatentSSM,
         *,
-        process_noise: Any = None,
-        measurement_noise: Any = None,
+        process_noise: Values = None,
+        measurement_noise: Values = None,
         threshold: float | None = None,
         dt: float | None = None,
     ) -> None:
-        self.model = model = checks.on_cpu(model)
-        self._clock = Clock(model.dt if dt is None else dt)
-        self._seen = model.spec.coordinates
-        given: dict[str, Any] = {}
+        self.model = model = readings.on_cpu(model)
+        self.dynamics = Dynamics(model)
+        self._clock = readings.Clock(model.dt if dt is None else dt)
+        given: dict[str, Tensor] = {}
         if process_noise is not None:
-            given["process"] = kalman.as_covariance(
-                "process_noise", process_noise, model.state_size
-            )
-            given["growth"] = torch.zeros(STRAINS, dtype=torch.float64)
+            process = kalman.as_covariance("process_noise", process_noise, model.state_size)
+            given = {"process": torch.tensor(process), "growth": torch.zeros(GROWTH_TERMS).double()}
         if measurement_noise is not None:
-            given["measurement"] = kalman.as_covariance(
-                "measurement_noise", measurement_noise, self._seen, definite=True
-            )
+            size = model.spec.coordinates
+            matrix = kalman.as_covariance("measurement_noise", measurement_noise, size, True)
+            given["measurement"] = torch.tensor(matrix)
         if process_noise is None or measurement_noise is None:
-            self.noise = replace(fitted_noise(model), **given)
+            self.noise = replace(fitted_noise(model), **given)  # type: ignore[arg-type]
         else:
             self.noise = Noise(**given, threshold=ALARM_MARGIN * STILL_GAUSSIAN)
-        self.threshold = checks.positive(
+        self.threshold = readings.positive(
             "threshold", self.noise.threshold if threshold is None else threshold
         )
-        self._states = model.samples["states"].double()
+        states = self.dynamics.states
+        self._data = states.mean(0), _moments(states - states.mean(0))
         self.reset()
 
-    def reset(self, mean: Any = None, covariance: Any = None) -> None:
+    def reset(self, mean: Values = None, covariance: Values = None) -> None:
         """Start anew, from the data's spread or from your belief at the time of the next step."""
         if (mean is None) != (covariance is None):
             raise ControlError("Give reset both mean and covariance, or neither.")
         size = self.model.state_size
-        self._belief: tuple[Tensor, Tensor] | None = None
-        self._widest = LOST * (self._states.var(0).sum() + self.noise.process.trace())
+        self._belief: Gaussian | None = None
+        self._widest = LOST * (self._data[1].trace() + float(self.noise.process.trace()))
         if mean is not None:
-            start = arguments.as_tensor("mean", mean, (size,)).detach().cpu().double()
+            start = arguments.as_tensor("mean", mean, (size,)).detach().cpu().double().numpy()
             self._belief = start, kalman.as_covariance("covariance", covariance, size)
-            self._widest = self._widest + LOST * self._belief[1].trace()
+            self._widest += LOST * self._belief[1].trace()
         self._clock.now, self._started = None, False
+        self._action = self.dynamics.points[:, size:].mean(0)
         self._surprises = deque([0.0] * ALARM_WINDOW, ALARM_WINDOW)
-        frames = (self.model.span - 1) * self.model.timing.stride + 1
-        self._recent: deque[list[Tensor]] = deque(maxlen=frames)
+        self._embed = readings.Embedder(self.model, starts_still=False)
 
     @property
     def belief(self) -> Belief:
-        mean, covariance = self._belief or _moments(self._states)
-        score = float(anomaly_score(torch.tensor(self._surprises)))
-        return Belief(mean.numpy().copy(), covariance.numpy().copy(), score, score > self.threshold)
+        mean, covariance = self._belief or self._data
+        score = float(anomaly_score(np.array(self._surprises)))
+        return Belief(mean.copy(), covariance.copy(), score, score > self.threshold, self._action)
 
-    @torch.no_grad()
-    def step(self, action: Any, observation: Any = None, time: float | None = None) -> Belief:
+    def step(self, action: Values, observation: Values = None, time: float | None = None) -> Belief:
         """Move on under `action`, applied since the last call, and take in `observation`.
 
-        `observation` is None where one is missing. `time` is the present in seconds. The first
-        call has no past, so its action is ignored and may be None.
+        `observation` is None where one is missing, and a missing sensor is NaN. `time` is the
+        present in seconds. The first call has no past, so its action is ignored and may be None.
         """
-        streams = None if observation is None else one_observation(self.model, observation)
+        streams = None if observation is None else readings.one_observation(self.model, observation)
         seconds = self._clock.until(time)
         if self._started:
-            applied = one_action(self.model, action)
-            self._belief = self._predict(self._belief, applied, seconds)
+            self._action = readings.one_action(self.model, action)
+            self._belief = self._predict(self._belief, self._action, seconds)
         self._clock.move(time)
         self._started = True
-        if streams is None:
-            self._recent.clear()
-        else:
-            self._recent.append(streams)
-        if len(self._recent) == self._recent.maxlen:
-            window = list(self._recent)[:: self.model.timing.stride]
-            stacks = [torch.stack(frames, 1) for frames in zip(*window, strict=True)]
-            self._measure(self.model.embed(stacks)[0, 0].double())
+        codes = self._embed(streams)
+        if np.isfinite(codes).any() and self._belief is None:
+            self._belief = self._first_belief(codes)
+        elif np.isfinite(codes).any() and self._belief is not None:
+            innovation, _, update = self._compare(self._belief, codes)
+            self._belief = self._belief[0] + update.gain @ innovation, update.covariance
+            self._surprises.append(float(update.surprise) / len(innovation))
         return self.belief
 
-    def _measure(self, code: Tensor) -> None:
-        if self._belief is None:
-            # Speeds and hidden states start as those of the data that looks most alike.
-            distances = (self._states[:, : self._seen] - code).norm(dim=1)
-            mean, covariance = _moments(self._states[distances.argsort()[:PRIOR_NEIGHBOURS]])
-            mean[: self._seen] = code
-            covariance[: self._seen], covariance[:, : self._seen] = 0, 0
-            covariance[: self._seen, : self._seen] = self.noise.measurement
-            self._belief = mean, covariance
-            return
-        mean, covariance = self._belief
-        correction, covariance, surprise, _ = kalman.update(
-            covariance, code - mean[: self._seen], self.noise.measurement
-        )
-        self._belief = mean + correction, covariance
-        self._surprises.append(float(surprise) / self._seen)
+    def _first_belief(self, codes: np.ndarray) -> Gaussian:
+        """The machine is taken to be still, with the doubt that the data most like it shows."""
+        dynamics = self.dynamics
+        alike = np.nansum(np.square(dynamics.codes - codes), 1).argsort()[:PRIOR_NEIGHBOURS]
+        whole = np.where(np.isfinite(codes), codes, dynamics.codes[alike].mean(0))
+        mean = dynamics.still(whole, dynamics.points[alike, dynamics.size :].mean(0))
+        mean = mean if np.isfinite(mean).all() else self._data[0]
+        offsets = dynamics.states[alike] - dynamics.states[alike].mean(0)
+        innovation, _, update = self._compare((mean, _moments(offsets)), codes)
+        return mean + update.gain @ innovation, update.covariance
+
+    def _compare(
+        self, belief: Gaussian, codes: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray, kalman.Update]:
+        """The innovation, its Jacobian and the update, for those of `codes` [Q] that are known."""
+        known, point = np.isfinite(codes), np.append(belief[0], self._action)
+        shown, slope = self.dynamics.linearise(self.model.output, point)
+        innovation, slope = (codes - shown)[known], slope[known, : self.dynamics.size]
+        noise = self.noise.measurement.numpy()[known][:, known]
+        return innovation, slope, kalman.update(belief[1], slope, innovation, noise)
 
     def _predict(
-        self, belief: tuple[Tensor, Tensor] | None, action: Tensor, seconds: float
-    ) -> tuple[Tensor, Tensor] | None:
+        self, belief: Gaussian | None, action: np.ndarray, seconds: float
+    ) -> Gaussian | None:
         """None once the state is lost, so that the next observation starts afresh."""
-        model = self.model
-        pieces = max(1, math.ceil(seconds / model.timing.stride_dt - 0.25))
+        pieces = max(1, math.ceil(seconds / self.model.timing.stride_dt - 0.25))
         if belief is None:
             return None
         if pieces > 1:
-            model.substeps_for(seconds)  # refuses a gap that would take minutes to cross
-        mean, covariance = belief
+            self.model.substeps_for(seconds)  # refuses a gap that would take minutes to cross
         for _ in range(pieces):
-            noise = self.noise.added(strain(model, mean, action), seconds / pieces / model.dt)
-            mean, covariance = kalman.predict(
-                model, mean, covariance, action, seconds / pieces, noise
-            )
-            if not (covariance.trace() < self._widest and mean.isfinite().all()):
+            belief = self._advance(belief, action, seconds / pieces)[0]
+            if not (belief[1].trace() < self._widest and np.isfinite(belief[0]).all()):
                 return None
-        return mean, covariance
+        return belief
 
-    @torch.no_grad()
+    def _advance(
+        self, belief: Gaussian, action: np.ndarray, seconds: float
+    ) -> tuple[Gaussian, np.ndarray]:
+        """m ← step(m) and P ← F P Fᵀ + Q + Σ cᵢ cᵢᵀ / 2. Also returns the inputs' Jacobian.
+
+        cᵢ is the step's second difference along axis i of P. It is zero for a linear system, and
+        otherwise keeps a wide belief from trusting a linearisation that is too narrow for it.
+        """
+        dynamics, size, (mean, covariance) = self.dynamics, self.dynamics.size, belief
+        point = np.append(mean, action)
+        axes = np.concatenate([dynamics.nudges, np.zeros((size, len(point)))])
+        axes[-size:, :size] = kalman.spread_axes(covariance)
+        after, first, second = dynamics.differences(dynamics.step(seconds), point, axes)
+        slopes, bends = dynamics.slopes(first[:-size]), second[-size:]
+        noise = self.noise.added(activity(dynamics, point, after, seconds), seconds / self.model.dt)
+        covariance = slopes[:, :size] @ covariance @ slopes[:, :size].T + bends.T @ bends / 2
+        return (after, covariance + noise), slopes[:, size:]
+
     def forecast(
-        self, future_actions: Any = None, dt: float | None = None, *, steps: int | None = None
+        self, future_actions: Values = None, dt: float | None = None, *, steps: int | None = None
     ) -> Belief:
         """The beliefs after each of `future_actions` [H, m]. With no inputs, give `steps`."""
-        seconds = self._clock.dt if dt is None else checks.positive("dt", dt)
-        length = "H" if steps is None else checks.positive("steps", steps, whole=True)
-        actions = arguments.action_tensor(
+        seconds = self._clock.dt if dt is None else readings.positive("dt", dt)
+        length = "H" if steps is None else readings.count("steps", steps)
+        vectors = arguments.action_tensor(
             self.model.description.actions, future_actions, (length,), "future_actions"
         )
-        belief, beliefs = self._belief, []
-        for action in actions.cpu():
+        actions, belief, beliefs = vectors.detach().cpu().double().numpy(), self._belief, []
+        for action in actions:
             belief = self._predict(belief, action, seconds)
-            beliefs.append(belief or _moments(self._states))
-        means, covariances = (torch.stack(parts).numpy() for parts in zip(*beliefs, strict=True))
-        return Belief(means, covariances)
+            beliefs.append(belief or self._data)
+        means, covariances = map(np.stack, zip(*beliefs, strict=True))
+        return Belief(means, covariances, action=actions)
 
     @torch.no_grad()
     def bands(self, belief: Belief, level: float = 0.95) -> dict[str, Band]:
         """Where each sensor's reading and each label lies with probability `level`, by name."""
         if not 0 < level < 1:
             raise ControlError(f"level is {level}; expected a probability, such as 0.95.")
-        model, size = self.model, self.model.state_size
-        means = torch.from_numpy(belief.mean).reshape(-1, 1, size)
-        covariances = torch.from_numpy(belief.covariance).reshape(-1, size, size).clone()
-        covariances[:, : self._seen, : self._seen] += self.noise.measurement
-        axes = torch.stack([kalman.spread_axes(covariance) for covariance in covariances])
-        points = torch.cat([means, means + axes, means - axes], 1).float()  # [H, 1 + 2 D, D]
-        width = float(torch.special.ndtri(torch.tensor((1 + level) / 2, dtype=torch.float64)))
-        # The readout's own error in each label, which no filter can remove.
-        residuals = () if model.readout is None else model.readout.residual
-        misreading = {
-            x.name: float(r) for x, r in zip(model.description.labels, residuals, strict=False)
-        }
-        bands = {}
-        for name, period, values in _quantities(model, points):
-            centre, offsets = values[:, 0], values[:, 1:] - values[:, :1]
-            offsets = wrap(offsets, period) if period else offsets
-            half = width * np.sqrt(np.square(offsets).sum(1) / 2 + misreading.get(name, 0) ** 2)
-            ends = centre, centre - half, centre + half
-            bands[name] = Band(*(end.reshape(belief.mean.shape[:-1]) for end in ends))
-        if not bands:
+        model, outputs = self.model, Outputs(self.model)
+        if not outputs.names:
             raise ControlError(
                 "Bands are for sensors and labels, and this model has neither. Decode states "
                 "drawn from belief.mean and belief.covariance instead."
             )
+        # The mean, then a point either way along each axis of the state and of the readings' noise.
+        size, seen = model.state_size, model.spec.coordinates
+        axes = np.zeros((*belief.mean.shape[:-1], size + seen, size + seen))
+        axes[..., :size, :size] = kalman.spread_axes(belief.covariance)
+        axes[..., size:, size:] = kalman.spread_axes(self.noise.measurement.numpy())
+        offsets = torch.tensor(np.concatenate([0 * axes[..., :1, :], axes, -axes], -2)).float()
+        states = torch.tensor(belief.mean[..., None, :]).float() + offsets[..., :size]
+        action = None
+        if belief.action is not None:
+            action = torch.tensor(belief.action[..., None, :]).expand(*states.shape[:-1], -1)
+        values = outputs(states, model.output(states, action) + offsets[..., size:]).numpy()
+        width, bands = scipy.special.ndtri((1 + level) / 2), {}
+        for output, column in zip(outputs.each, np.moveaxis(values, -1, 0), strict=True):
+            centre, changes = column[..., 0], column[..., 1:] - column[..., :1]
+            variance = np.square(wrap(changes, output.period) if output.period else changes).sum(-1)
+            if output.stream is None and model.readout:  # its own error, which no filter removes
+                variance = variance + 2 * float(model.readout.residual[output.column]) ** 2
+            half = width * np.sqrt(variance / 2)
+            bands[output.name] = Band(*map(np.asarray, (centre, centre - half, centre + half)))
         return bands
 
 
-def _moments(states: Tensor) -> tuple[Tensor, Tensor]:
-    size = states.shape[1]
-    return states.mean(0), states.T.cov().view(size, size) + FLOOR * torch.eye(size)
-
-
-def _quantities(model: LatentSSM, states: Tensor) -> list[tuple[str, float | None, np.ndarray]]:
-    """The name, period and values [...] of each sensor and label, at states [..., D]."""
-    found = []
-    for index in model.decodable("vector"):
-        stream = model.description.streams[index]
-        columns = model.restore(model.output(states), index).movedim(-1, 0).double().numpy()
-        found += list(zip(stream.column_names, stream.column_periods, columns, strict=True))
-    if model.readout is not None:
-        values = model.read_labels(states)
-        found += [
-            (label.name, label.period, values[label.name].double().numpy())
-            for label in model.description.labels
-        ]
-    return found
+def _moments(offsets: np.ndarray) -> np.ndarray:
+    return offsets.T @ offsets / len(offsets) + FLOOR * np.eye(offsets.shape[1])

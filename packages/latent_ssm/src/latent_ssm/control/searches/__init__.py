@@ -1,0 +1,1 @@
+"""How a plan is found. Each search takes a `Problem` and a first guess, and gives a `Plan`."""
