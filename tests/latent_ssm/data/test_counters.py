@@ -61,6 +61,7 @@ def test_sensors_that_ramp_or_integrate_stay(seed):
 def test_a_counter_is_an_output_only_if_named(tmp_path):
     random, time, drive = log(0)
     table = {"time": time, "u": drive, "y": random.normal(size=len(ROWS)), "sample": ROWS}
+    table["Set Point (degC)"] = 23 + ROWS // 200
     pd.DataFrame(table).to_csv(tmp_path / "log.csv", index=False)
     data, notes = read_with_notes(tmp_path / "log.csv", inputs="u")
     assert data.description.streams[0].columns == ("y",)

@@ -1,4 +1,4 @@
-"""Tell a logger's own clocks and counters from what it measures."""
+"""Tell a logger's own clocks, counters and set points from what it measures."""
 
 import re
 
@@ -14,6 +14,10 @@ BOOKKEEPING = re.compile(
     r"cycle|iter|iteration|step|number|nr|no|id)\b"
 )
 LEAST_ROWS = 10  # fewer prove nothing without a telling name
+
+
+def is_set_point(name: str) -> bool:
+    return bool(re.search(r"\bset ?point", " ".join(words(name))))
 
 
 def is_counter(name: str, values: np.ndarray, time: np.ndarray, inputs: np.ndarray) -> bool:

@@ -12,7 +12,7 @@ from latent_ssm.data.description import Reading
 from latent_ssm.data.readers.catalog import Catalog
 from latent_ssm.data.readers.cells import Table
 from latent_ssm.data.readers.clocks import Stamps, read_stamps, usual_step
-from latent_ssm.data.readers.counters import is_counter
+from latent_ssm.data.readers.counters import is_counter, is_set_point
 from latent_ssm.data.readers.frames import Frames
 from latent_ssm.data.readers.join import Joined, Signal, as_rows, join
 from latent_ssm.data.readers.options import Options, fold, listing
@@ -47,13 +47,17 @@ def read_tables(tables: Sequence[Table], options: Options, *, is_log: bool = Fal
     inputs, notes = [signals[name] for name in roles.inputs], list[str]()
     if options.outputs is None:
         candidates = [signals[name] for name in roles.outputs if not catalog.is_camera(name)]
-        counters = [signal.name for signal in candidates if _only_counts(signal, inputs)]
-        if counters and counters != roles.outputs:
-            roles.outputs = [name for name in roles.outputs if name not in counters]
-            notes.append(
-                f"Left out, as they only count rows or time: {listing(counters)}. "
-                "To keep one, name it in --outputs."
-            )
+        unmeasured = {
+            "only count rows or time": [s.name for s in candidates if _only_counts(s, inputs)],
+            "are set, not measured": [s.name for s in candidates if is_set_point(s.name)],
+        }
+        for reason, names in unmeasured.items():
+            if names and (rest := [name for name in roles.outputs if name not in names]):
+                roles.outputs = rest
+                notes.append(
+                    f"Left out, as they {reason}: {listing(names)}. "
+                    "To keep one, name it in --outputs."
+                )
     sensors = [signals[name] for name in (*roles.outputs, *roles.labels)]
     # A video's log is put on the frames' times later, which needs to see where its holes are.
     dense = (
