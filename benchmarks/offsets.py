@@ -123,7 +123,7 @@ def error(seed: int, kind: str) -> float | None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", nargs=2, type=int, default=(1000, 1040), metavar=("A", "B"))
+    parser.add_argument("--seeds", nargs=2, type=int, default=(2000, 2030), metavar=("A", "B"))
     seeds = range(*parser.parse_args().seeds)
     counts: dict[str, Counter[str]] = defaultdict(Counter)
     for kind in INPUTS:

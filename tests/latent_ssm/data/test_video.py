@@ -198,12 +198,13 @@ def test_a_loggers_hiccups_do_not_hide_the_offset(tmp_path, rate, lost, episodes
     assert (offset, len(data)) == (pytest.approx(1.2, abs=0.01), episodes)
 
 
-@pytest.mark.parametrize("logged", ["periodic", "two sines", "three sines", "unrelated"])
+@pytest.mark.parametrize("logged", ["periodic", "two sines", "three sines", "square", "unrelated"])
 def test_no_shift_is_applied_without_evidence(tmp_path, write_video, logged):
     rates = {"two sines": [1.3, 3.4], "three sines": [1, 2, 3]}.get(logged, [np.pi])
 
     def push(time):
-        return sum(np.sin(rate * time) for rate in rates) / len(rates)
+        wave = sum(np.sin(rate * time) for rate in rates) / len(rates)
+        return np.tanh(20 * wave) if logged == "square" else wave
 
     def field(state, time):
         return state[1], -4.9 * np.sin(state[0]) - 0.3 * state[1] + push(time)

@@ -6,15 +6,15 @@ with the pose, the pose itself and the velocity. Both sides are smoothed alike, 
 camera's noise and keeps the equation.
 
 A few sines fit almost perfectly at any shift, since a mix of pose and velocity can take any
-phase. So one or two sines are no evidence, and a shift counts only if the others leave a real share
-of the inputs unexplained.
+phase. So an input that repeats, or is two sines, is no evidence. A shift counts only if the others
+leave a real share of the inputs unexplained.
 """
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy.ndimage import gaussian_filter1d, minimum_filter1d
+from scipy.ndimage import gaussian_filter1d, minimum_filter1d, uniform_filter1d
 
 from latent_ssm.data.readers.frames import Frames
 
@@ -97,7 +97,7 @@ def _resample(
             values, held = (values - values.mean()) / values.std(), np.diff(time)
             integral = np.append(0, np.cumsum(values[:-1] * held))
             mean = np.diff(np.interp(edges, time, integral)) / np.diff(edges)
-            if len(mean) < MIN_ROWS or _is_two_sines(mean):
+            if len(mean) < MIN_ROWS or _is_two_sines(mean) or _repeats(mean):
                 continue
             means.append(mean)
             gaps = held > max(step, 1.5 * np.quantile(held, 0.9, method="lower"))
@@ -109,6 +109,15 @@ def _is_two_sines(values: np.ndarray) -> bool:
     """Whether nearly all the power lies in two lines, each of five bins under Hann's window."""
     power = np.abs(np.fft.rfft((values - values.mean()) * np.hanning(len(values)))) ** 2
     return bool(np.sort(power)[-10:].sum() >= 0.995 * power.sum())
+
+
+def _repeats(values: np.ndarray) -> bool:
+    """Whether the input comes round again, so that a shift by its period would fit as well."""
+    values = uniform_filter1d(values, SUBDIVISIONS)[:: SUBDIVISIONS // 2]
+    lags = range(1, min(len(values) // 2, 4 * REACH))
+    with np.errstate(invalid="ignore", divide="ignore"):  # a stretch may be constant
+        likeness = np.array([np.corrcoef(values[lag:], values[:-lag])[0, 1] for lag in lags])
+    return bool((np.logical_or.accumulate(likeness < 0.5) & (likeness > 0.95)).any())
 
 
 def _takes(
