@@ -61,6 +61,13 @@ def sensor_model(log, quick):
 
 
 @pytest.fixture(scope="session")
+def linear_model(log):
+    return latent_ssm.train(
+        log, latent_ssm.Config(field="linear", order=2, steps=30), progress=False
+    )
+
+
+@pytest.fixture(scope="session")
 def footage(spring, film):
     def make(seed, labelled=False):
         arrays = spring(seed, episodes=10, steps=80)

@@ -9,24 +9,20 @@ import latent_ssm
 from latent_ssm import Trajectories, evaluate
 from latent_ssm.errors import DataError
 from latent_ssm.evaluation import windows
+from latent_ssm.evaluation.curves import steadied_ratio, thumbnails
 from latent_ssm.evaluation.held_out import divide
+from latent_ssm.model.effects import InputEffect
 
 
 def curve(result, kind):
     return next(curve for curve in result.curves if curve.kind == kind)
 
 
-def with_files(model, *files):
-    model = copy.deepcopy(model)
-    model.spec = model.spec.model_copy(update={"data_files": tuple(map(str, files))})
-    return model
-
-
 def test_a_trained_model_passes_on_its_held_out_part_alone(sensor_model, log):
     result = evaluate(sensor_model, log)
     assert result.verdict.passed
     assert result.scope.part == "validation"
-    assert result.simulation.samples == 4 * (20 - sensor_model.history)
+    assert result.simulation.samples == 4 * 19
     assert result.scope.horizon < 20
     assert result.inputs.learned
 
@@ -42,27 +38,75 @@ def test_the_figures_agree_with_the_public_forecast(sensor_model, spring):
     assert channel.rmse == pytest.approx(np.sqrt(np.mean(errors**2)), rel=1e-3)
     assert channel.fit_percent == pytest.approx(100 * (1 - channel.rmse / y[:, n:].std()))
     assert channel.linear_fit_percent > 99.9
-    assert "other half" in result.simulation.baseline
     now = np.arange(n - 1, 101)
     still = np.sqrt(np.mean((y[0, now + 20] - y[0, now]) ** 2))
     assert curve(result, "sensor").hold_still[-1] == pytest.approx(still, rel=1e-5)
 
 
-def test_trained_rows_are_found_in_a_recording_that_was_cut_otherwise(sensor_model, log, tmp_path):
-    log.save(tmp_path / "log.h5")
+def test_trained_rows_are_found_in_a_recording_that_was_cut_otherwise(sensor_model, log):
+    held = set(divide(sensor_model, log).held.rows.tolist())
     recut = log.select(log.spans + np.array([30, 0]))
-    parts = divide(with_files(sensor_model, tmp_path / "log.h5"), recut)
-    assert parts.held.rows.tolist() == divide(sensor_model, log).held.rows.tolist()
+    assert set(divide(sensor_model, recut).held.rows.tolist()) == held
 
 
-def test_the_baseline_is_fitted_on_the_runs_own_files(sensor_model, log, spring, tmp_path):
-    log.save(tmp_path / "log.h5")
+def test_the_baseline_is_fitted_on_the_runs_own_data(sensor_model, spring, tmp_path):
+    sensor_model.save(tmp_path / "run")
     arrays = spring(1, episodes=1)
     arrays["observations"] *= -1  # a baseline that saw these samples would still fit them
-    model = with_files(sensor_model, tmp_path / "log.h5")
-    result = evaluate(model, Trajectories.from_arrays(**arrays))
+    result = evaluate(latent_ssm.load(tmp_path / "run"), Trajectories.from_arrays(**arrays))
     assert result.simulation.channels[0].linear_fit_percent < 0
     assert result.verdict.status == "failed"
+
+
+def test_going_beyond_the_data_is_noted_once_and_raises_no_warning(linear_model, spring, recwarn):
+    arrays = spring(1, episodes=1)
+    wider = {name: 2 * arrays.pop(name) for name in ("observations", "actions")}
+    data = Trajectories.from_arrays(**arrays, **wider)
+    for notes in (
+        latent_ssm.forecast(linear_model, data).notes,
+        evaluate(linear_model, data).scope.notes,
+    ):
+        assert sum("beyond the training data: push reaches" in note for note in notes) == 1
+    assert not recwarn.list
+
+
+def test_feedthrough_and_far_inputs_are_scored_as_predict_gives_them(spring):
+    def arrays(seed):
+        made = spring(seed, episodes=1, steps=600, hold=1)
+        made["observations"][:, :-1] += 0.5 * made["actions"]
+        made["observations"][:, -1] += 0.5 * made["actions"][:, -1]
+        return made | {"actions": 1e7 + 0.3 * made["actions"]}
+
+    config = latent_ssm.Config(field="linear", order=2, steps=30, feedthrough=True)
+    model = latent_ssm.train(Trajectories.from_arrays(**arrays(0)), config, progress=False)
+    y, u, n = arrays(1)["observations"], arrays(1)["actions"], model.history
+    fresh = Trajectories.from_arrays(**arrays(1))
+    result, predicted = (
+        evaluate(model, fresh),
+        model.predict(y[:, :n], u[:, : n - 1], u[:, n - 1 :]),
+    )
+    assert result.simulation.trace.simulated == pytest.approx(predicted[0], abs=1e-5)
+    assert latent_ssm.forecast(model, fresh).table()["y0"].array == pytest.approx(
+        predicted.ravel(), abs=1e-5
+    )
+    assert curve(result, "sensor").model.max() < 0.01
+    assert result.verdict.passed
+
+
+def test_a_shaking_camera_does_not_count_against_a_forecast():
+    rng, (down, across) = np.random.default_rng(0), np.mgrid[:64, :64]
+
+    def film(places, shake):
+        y, x = (axis - rng.uniform(-shake, shake, (*places.shape, 1, 1)) for axis in (down, across))
+        blob = np.exp(-((x - 32 - 20 * places[..., None, None]) ** 2 + (y - 32) ** 2) / 20)
+        return thumbnails(
+            (0.3 + 0.15 * np.sin(x / 4) + 0.15 * np.cos(y / 5) + blob / 3).astype("f4")
+        )
+
+    places = rng.uniform(-1, 1, (20, 6))
+    shaken = film(places, 2)
+    assert steadied_ratio(shaken, film(places[:, 1:], 0)) < 0.3
+    assert steadied_ratio(shaken, film(-places[:, 1:], 0)) > 1
 
 
 @pytest.mark.parametrize(
@@ -126,10 +170,14 @@ def test_a_state_with_too_few_coordinates_is_named(machines, quick):
     assert state.findings[0].startswith("The data showed 2 coordinates, and the model has 1.")
 
 
-def test_an_ignored_input_is_named(sensor_model, log):
-    model = copy.deepcopy(sensor_model)
-    model.actions.scale.fill_(1e9)
-    assert not evaluate(model, log).inputs.learned
+def test_the_runs_own_answer_on_its_inputs_decides(linear_model, log):
+    model = copy.deepcopy(linear_model)
+    assert evaluate(model, log).verdict.passed
+    model.revise(input_effects=(InputEffect(name="push", status="feedback", error_ratio=9),))
+    result = evaluate(model, log)
+    assert not result.inputs.learned
+    assert not result.verdict.passed
+    assert "pure feedback" in result.verdict.reasons[0]
 
 
 @pytest.mark.parametrize(

@@ -1,13 +1,13 @@
 import numpy as np
 import pytest
 import torch
-from scipy.signal import lfilter
 
 from latent_ssm.evaluation import diagnosis
 from latent_ssm.evaluation.curves import column_curve, make_curve
-from latent_ssm.evaluation.linear import Series, fit_arx
+from latent_ssm.evaluation.residuals import correlation
+from latent_ssm.evaluation.results import ChannelScore, Simulation
 from latent_ssm.evaluation.verdict import judge
-from latent_ssm.evaluation.windows import Sample
+from latent_ssm.model.effects import InputEffect
 
 
 def test_angles_are_scored_the_short_way_round_in_degrees():
@@ -15,17 +15,6 @@ def test_angles_are_scored_the_short_way_round_in_degrees():
     curve = column_curve("angle", "label", true, predicted, 2 * np.pi)
     assert curve.unit == "°"
     assert (curve.model[0], curve.hold_still[0], curve.constant) == pytest.approx((2, 9, 4.5))
-
-
-def test_the_linear_baseline_recovers_a_plant_through_sensor_noise():
-    generator = np.random.default_rng(0)
-    inputs = generator.normal(size=(2, 1500, 1))
-    clean = lfilter([0, 0.3, 0.1], [1, -1.6, 0.8], inputs, axis=1)
-    noisy = clean[0] + 0.3 * generator.normal(size=clean[0].shape)
-    model = fit_arx([Series(noisy, inputs[0, :-1])], history=2)
-    simulated = model.simulate(clean[1:, :2], inputs[1:, :-1])
-    assert np.std(simulated - clean[1:, 2:]) < 0.03 * clean.std()
-    assert fit_arx([Series(noisy[:6], inputs[0, :5])], history=4) is None
 
 
 def test_an_angle_keeps_two_coordinates_and_a_third_is_spare():
@@ -39,17 +28,57 @@ def test_an_angle_keeps_two_coordinates_and_a_third_is_spare():
 def test_residuals_that_the_history_predicts_are_noticed(hidden):
     state, past, noise = torch.randn(3, 400, 1, generator=torch.Generator().manual_seed(0))
     residual = state.sin() + (past if hidden else noise)
-    zeros = torch.zeros(400, 2, 1)
-    sample = Sample(None, zeros + state[:, None], zeros, past, zeros[:, :1], None)
-    share = diagnosis._residual_from_history(sample, residual[:, None])
+    share = diagnosis.residual_from_history(residual, state, past)
     assert (share > diagnosis.MISSING_ABOVE) == hidden
 
 
-def verdict_on(*errors, kind="sensor", constant=1.0, brief=False):
-    curves = [make_curve("y", kind, "", "", np.full(3, e), np.ones(3), constant) for e in errors]
-    return judge(
-        curves, 1.0, trained=True, collapsed=False, diverged_share=0, simulation=None, brief=brief
-    )
+def test_an_error_that_follows_an_input_shows_at_its_lag():
+    applied = np.random.default_rng(0).normal(size=2000)
+    found = correlation(np.roll(applied, 3), applied, 10)
+    assert found[10 + 3] == pytest.approx(1, abs=0.01)
+    assert np.abs(np.delete(found, 13)).max() < 0.08
+
+
+def verdict_on(*errors, kind="sensor", constant=1.0, **rest):
+    curves = [
+        make_curve(f"y{i}", kind, "", "", np.full(3, error), np.ones(3), constant)
+        for i, error in enumerate(errors)
+    ]
+    return judge(curves, 1.0, **rest)
+
+
+def inputs(*statuses):
+    return [InputEffect(name=f"u{i}", status=s, error_ratio=2) for i, s in enumerate(statuses)]
+
+
+def test_one_poor_output_among_good_ones_is_named():
+    verdict = verdict_on(0.01, 0.01, 0.9, 0.01)
+    assert (verdict.status, verdict.failing) == ("partial", ["y2"])
+    assert "y2" in verdict.headline
+
+
+def test_an_input_without_effect_spoils_nothing_and_an_unseen_one_does():
+    assert verdict_on(0.1, inputs=inputs("learned", "no effect")).passed
+    verdict = verdict_on(0.1, inputs=inputs("learned", "few changes"))
+    assert not verdict.passed
+    assert "u1" in verdict.headline
+    assert not any(verdict.good_for.values())
+
+
+@pytest.mark.parametrize(
+    ("ratio", "fit", "linear", "forgets", "passes"),
+    [
+        (0.1, 97, 99, True, True),
+        (0.1, 80, 99, True, False),  # the linear model clearly beats it
+        (0.1, 40, 35, True, False),
+        (0.1, -20, -30, False, True),  # a chaotic machine
+        (0.7, 90, 90, True, True),  # a slow machine, whose short forecasts are all noise
+    ],
+)
+def test_the_free_simulation_counts_where_it_can(ratio, fit, linear, forgets, passes):
+    channel = ChannelScore("y0", 100 - fit, fit, 100 - linear, linear, forgets)
+    simulation = Simulation([channel], 1, 100, False, "", None, None)
+    assert verdict_on(ratio, simulation=simulation, inputs=inputs("learned")).passed == passes
 
 
 def test_only_a_clear_win_on_every_observed_quantity_passes():

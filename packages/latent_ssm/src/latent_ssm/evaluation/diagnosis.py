@@ -1,6 +1,6 @@
-"""Whether the state has the right size, and whether the inputs' effect was learned."""
+"""Whether the state has the right size, and how much the forecasts owe to the inputs."""
 
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 import torch
@@ -8,16 +8,15 @@ from torch import Tensor
 
 from latent_ssm.evaluation import windows
 from latent_ssm.evaluation.curves import vector_curve
-from latent_ssm.evaluation.results import ErrorCurve, InputCheck, StateCheck, figure, percent
+from latent_ssm.evaluation.results import ErrorCurve, InputCheck, Judgement, StateCheck, percent
 from latent_ssm.model.api import LatentSSM
+from latent_ssm.training.inputs import input_effects
 
 COLLAPSED_SPREAD = 1e-3
 SHARE_IN_USE = 0.005
 SPARE_ABOVE = 0.99  # of a coordinate's variance, explained by the others
 MISSING_ABOVE = 0.3  # of the residuals or the observations, which the state should have explained
 NOTABLE_ERROR = 0.1  # of the baseline's; smaller residuals are not worth a larger state
-SHUFFLED_ABOVE = 1.2
-FEEDBACK_ABOVE = 0.9
 FOLDS, FEWEST_ROWS, MOST_ROWS, WAVES = 4, 48, 2000, 64
 
 
@@ -71,23 +70,18 @@ def spare_coordinates(codes: np.ndarray, candidates: list[int]) -> list[int]:
     return [index for index in range(codes.shape[1]) if index not in kept]
 
 
-def _residual_from_history(sample: windows.Sample, forecast: Tensor) -> float | None:
-    """How much more of an early residual the history predicts than the state and inputs do."""
-    step = min(4, forecast.shape[1])
-    true = sample.codes[:, step]
-    residuals = (forecast[:, step - 1, : true.shape[1]] - true).numpy()
-    known = _curved(
-        torch.cat([sample.states[:, 0], sample.actions[:, :step].flatten(1)], 1).numpy()
-    )
-    before = explained(known, residuals)
-    after = explained(np.hstack([known, _standardised(sample.past.numpy())]), residuals)
+def residual_from_history(residuals: Tensor, known: Tensor, past: Tensor) -> float | None:
+    """How much more of `residuals` [B, Q] the `past` [B, F] predicts than what is `known` does."""
+    curved, misses = _curved(known.numpy()), residuals.numpy()
+    before = explained(curved, misses)
+    after = explained(np.hstack([curved, _standardised(past.numpy())]), misses)
     return None if before is None or after is None else max(0.0, after - before)
 
 
 def check_state(
     model: LatentSSM,
-    sample: windows.Sample,
-    path: Tensor,
+    sample: windows.Encoded,
+    forecasts: windows.Forecasts,
     latent: ErrorCurve,
     unexplained: float | None,
 ) -> StateCheck:
@@ -102,9 +96,15 @@ def check_state(
     }
     collapsed = bool(learned) and not codes[:, sorted(learned)].std(0).max() > COLLAPSED_SPREAD
     spare = [] if collapsed else spare_coordinates(codes, sorted(learned))
-    history = _residual_from_history(sample, path[:, 1:])
+    early = min(4, forecasts.codes.shape[1])
+    applied = forecasts.at_steps(forecasts.steps.actions)[:, :early].flatten(1)
+    known = torch.cat([sample.states[:, 0], forecasts.steps.actions[:, 0], applied], 1)
+    residuals = forecasts.codes[:, early - 1] - sample.codes[:, early]
+    history = residual_from_history(
+        residuals, known, sample.past[:, :: 1 + sample.past.shape[1] // 128]
+    )
 
-    small = []
+    small, larger = [], "hidden_states" if model.layout.velocities else "order"
     if (found := cast(int, plan.findings.get("coordinates_found", 0))) > len(learned):
         small.append(
             f"The data showed {found} coordinates, and the model has {plan.coordinates}. "
@@ -118,14 +118,14 @@ def check_state(
     if (history or 0) > MISSING_ABOVE and (latent.ratio or 0) > NOTABLE_ERROR:
         small.append(
             f"The history predicts {percent(history)} of the forecast residuals beyond what the "
-            "state does. Train for longer, or raise hidden_states."
+            f"state does. Train for longer, or raise {larger}."
         )
     large = (
         f"Of the {len(learned)} learned coordinates, the other coordinates determine {len(spare)}, "
         "so fewer may do as well. An angle that goes all the way round rightly takes two, and is "
         "not counted."
     )
-    judgement: Any = "too small" if small or collapsed else "too large" if spare else "fits"
+    judgement: Judgement = "too small" if small or collapsed else "too large" if spare else "fits"
     findings = small + [large] * bool(spare)
     if collapsed:
         findings = ["The coordinates are the same for every observation: the model has collapsed."]
@@ -140,46 +140,28 @@ def check_state(
         judgement=judgement,
         findings=findings or ["Nothing suggests that the state is too small or too large."],
         paths=sample.states.numpy(),
-        forecast_paths=path.numpy(),
+        forecast_paths=torch.cat([sample.states[:, :1], forecasts.states], 1).numpy(),
     )
 
 
-def check_inputs(model: LatentSSM, sample: windows.Sample, latent: ErrorCurve) -> InputCheck:
+def check_inputs(
+    model: LatentSSM, sample: windows.Encoded, forecasts: windows.Forecasts, latent: ErrorCurve
+) -> InputCheck:
+    """The answer is the run's own. The figures show what the inputs do in this data."""
     # The window half the sample away overlaps least. A few windows overlap anyway, so time runs
     # backwards too.
-    others = sample.actions.roll(len(sample.actions) // 2, 0).flip(1)
-    size = sample.codes.shape[-1]
-    forecast = windows.roll(model, sample.states[:, 0], others, sample.dts)[..., :size]
-    shuffled = vector_curve("", "latent", sample.codes.numpy(), forecast.numpy()).model
-    ratio = float(shuffled.sum() / latent.model.sum())
-    # Hidden states are left out: they remember the last input, which is no sign of feedback.
-    visible = model.without_input_lags(sample.states[:, :-1])
-    applied = _thinned(sample.actions)
-    varied = applied[:, np.ptp(applied, axis=0) > 0]
-    feedback = explained(_curved(_thinned(visible)), _standardised(varied))
-    learned = bool(varied.size) and ratio > SHUFFLED_ABOVE
-    if not varied.size:
-        effect = "The inputs are constant in this data, so their effect cannot be checked."
-    elif learned:
-        effect = (
-            f"The inputs' effect was learned: the error is {figure(ratio)} times as large with "
-            "another window's inputs."
-        )
-    else:
-        effect = (
-            "The inputs' effect was not learned, or is small: another window's inputs give about "
-            "the same error. Record with stronger, more varied inputs."
-        )
-    findings = [effect]
-    if feedback is not None and feedback > FEEDBACK_ABOVE:
-        findings.append(
-            f"{percent(feedback)} of the inputs' variance follows from the state, as under "
-            "feedback or when they change slowly. Their effect is then hard to tell from the "
-            "machine's own motion: add random excitation before using the model for control."
-        )
-    elif feedback is not None:
-        findings.append(
-            f"{percent(feedback)} of the inputs' variance follows from the state, which leaves "
-            "enough free to tell their effect from the machine's own motion."
-        )
-    return InputCheck(latent.model, shuffled, ratio, feedback, learned, findings)
+    actions = forecasts.steps.actions
+    codes = forecasts.under(actions.roll(len(actions) // 2, 0).flip(1)).codes
+    shuffled = vector_curve("", "latent", sample.codes.numpy(), codes.numpy()).model
+    applied = actions[:, 0].numpy()
+    states = model.without_input_lags(sample.states[:, 0]).numpy()
+    effects = list(input_effects(model))
+    return InputCheck(
+        error=latent.model,
+        shuffled_error=shuffled,
+        shuffled_ratio=float(shuffled.sum() / latent.model.sum()),
+        predictable_from_state=explained(_curved(states), _standardised(applied)),
+        learned=all(e.reliable for e in effects) and any(e.status == "learned" for e in effects),
+        findings=[effect.sentence for effect in effects],
+        each=effects,
+    )

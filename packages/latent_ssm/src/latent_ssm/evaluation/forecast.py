@@ -1,12 +1,13 @@
 """Forecast one stretch of a recording, and write it as a table, a dataset or a video."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import torch
+from torch import Tensor
 
 from latent_ssm.data import films, splits
 from latent_ssm.data.description import Description, Stream
@@ -15,12 +16,16 @@ from latent_ssm.data.trajectories import Trajectories
 from latent_ssm.errors import DataError, LatentSSMError
 from latent_ssm.evaluation import windows
 from latent_ssm.evaluation.held_out import divide
+from latent_ssm.evaluation.results import LEVEL
 from latent_ssm.files import Purpose, StrPath, check_replaceable, replacing
 from latent_ssm.model.api import LatentSSM
+from latent_ssm.model.extrapolation import beyond_data
+from latent_ssm.training.inputs import input_effects
 
 DATASET_SUFFIXES = (".h5", ".hdf5")
 SUFFIXES = (".csv", *DATASET_SUFFIXES, *films.SUFFIXES)
 CAMERA_STEPS = 200
+MOST_NOTES = 4  # on inputs
 MOST_FRAME_VALUES = 1 << 28
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
@@ -34,6 +39,7 @@ class Forecast:
     rows: np.ndarray  # [H + 1] of `data`, from the last observation that the model saw
     states: np.ndarray  # [H, D]
     notes: list[str]
+    codes: Tensor = field(repr=False)  # [H, Q]
 
     @property
     def times(self) -> np.ndarray:
@@ -49,18 +55,16 @@ class Forecast:
                 f"{len(self.states):,} frames are too many to hold. Give --steps "
                 f"{len(self.states) * MOST_FRAME_VALUES // size} or fewer."
             )
-        states = torch.from_numpy(self.states)
         with torch.no_grad():
             return {
-                streams[i].name: self.model.restore(self.model.output(states), i).cpu().numpy()
-                for i in indices
+                streams[i].name: self.model.restore(self.codes, i).cpu().numpy() for i in indices
             }
 
     def labels(self) -> dict[str, np.ndarray]:
         return {} if self.model.readout is None else self.model.read_labels(self.states)
 
     def table(self) -> pd.DataFrame:
-        """Time, the forecasts under their own names, the recorded values, and the inputs."""
+        """Time, the forecasts under their own names, the recorded values, the inputs and bands."""
         description, rows = self.model.description, self.rows[1:]
         predicted: list[tuple[str, np.ndarray]] = []
         recorded: list[tuple[str, np.ndarray]] = []
@@ -84,8 +88,20 @@ class Forecast:
             *(predicted or [(f"state{i}", values) for i, values in enumerate(self.states.T)]),
             *((f"{name} (measured)", values) for name, values in recorded),
             *zip(description.actions.column_names, applied.T, strict=True),
+            *self._bands(predicted),
         ]
         return pd.concat([pd.Series(values, name=name) for name, values in columns], axis=1)
+
+    def _bands(self, predicted: list[tuple[str, np.ndarray]]) -> list[tuple[str, np.ndarray]]:
+        """The ends of the band of each sensor, and then each label, in `predicted`."""
+        widths = self.model.band_widths(self.times - self.data.time[self.rows[0]], LEVEL)
+        keys = [*map(str, self.model.decodable("vector")), "labels"]
+        halves = [half for key in keys if key in widths for half in widths[key].T]
+        return [
+            (f"{name} ({end})", (mean + sign * half).astype(mean.dtype))
+            for (name, mean), half in zip(predicted, halves, strict=False)
+            for end, sign in (("low", -1), ("high", 1))
+        ]
 
     def save(self, path: StrPath) -> None:
         """Write a .csv, .h5, .gif or .mp4 file."""
@@ -208,7 +224,9 @@ def forecast(
     lags = np.arange(now - history + 1, now + 1, lag_stride)
     state = windows.encode(model, data, lags[None]).states[:, 0]
     rows = now + stride * np.arange(steps + 1)
-    states = windows.roll(model, state, *windows.read_steps(data, rows[None]))[0].numpy()
+    recorded = windows.recorded_steps(model, data, rows[:1], rows[-1:], stride)
+    path = windows.follow(model, state, recorded)
+    states = path.states[0].numpy()
     if not (finite := np.isfinite(states).all(1)).all():
         raise LatentSSMError(
             f"The forecast diverges at step {finite.argmin() + 1}. Give fewer steps, or train for "
@@ -217,4 +235,8 @@ def forecast(
     seen = divide(model, data[[episode]]).seen
     if ((seen.spans[:, 0] <= rows[-1]) & (seen.spans[:, 1] > rows[1])).any():
         notes.append("The run trained on this stretch, so the forecast is no test of it.")
-    return Forecast(model, data, rows, states, notes)
+    notes += filter(None, [beyond_data(model, path.codes, recorded.actions)])
+    notes += [effect.sentence for effect in input_effects(model) if not effect.reliable][
+        :MOST_NOTES
+    ]
+    return Forecast(model, data, rows, states, notes, path.codes[0])

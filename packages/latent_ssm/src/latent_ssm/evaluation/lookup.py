@@ -5,23 +5,21 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import adaptive_avg_pool2d
 
 from latent_ssm.data.trajectories import Trajectories
 from latent_ssm.evaluation import windows
-from latent_ssm.evaluation.curves import unit_range, vector_curve
+from latent_ssm.evaluation.curves import thumbnails, unit_range, vector_curve
 from latent_ssm.evaluation.results import ErrorCurve
 from latent_ssm.model.api import LatentSSM
 from latent_ssm.model.encoders.sensors import fitted_columns
 from latent_ssm.model.reading import stream_alone
 
-THUMBNAIL_SIDE = 16
 ENTRIES = 2048
 FEWEST_MATCHES = 50
 
 
 @dataclass(frozen=True)
-class Album:
+class LookupTable:
     """The observations of a sample, shrunk, beside their coordinates."""
 
     rows: np.ndarray  # [B, H + 1]
@@ -29,47 +27,57 @@ class Album:
     thumbnails: Tensor  # [B, H + 1, F]
 
 
-def make_album(model: LatentSSM, data: Trajectories, sample: windows.Sample) -> Album:
+def make_table(model: LatentSSM, data: Trajectories, sample: windows.Encoded) -> LookupTable:
     """Of the streams whose coordinates were learned."""
     columns = []
     for index in model.learned_streams:
         stream, parts = model.description.streams[index], []
         for chunk in windows.chunks(model, sample.rows):
             given = unit_range(data.stream_at(stream, sample.rows[chunk]))
-            values = torch.from_numpy(given).flatten(0, 1)
             if stream.kind == "image":
-                planes = values.reshape(*values.shape[:3], -1).movedim(-1, 1)
-                values = adaptive_avg_pool2d(planes, THUMBNAIL_SIDE).flatten(1)
+                values = thumbnails(given).flatten(2).flatten(0, 1)
                 parts.append(values - values.mean(1, keepdim=True))  # lighting is no state
             else:
-                parts.append(fitted_columns(stream_alone(data, index))[0](values))
+                parts.append(
+                    fitted_columns(stream_alone(data, index))[0](
+                        torch.from_numpy(given).flatten(0, 1)
+                    )
+                )
         columns.append(torch.cat(parts))
-    return Album(sample.rows, sample.codes, torch.cat(columns, 1).unflatten(0, sample.rows.shape))
+    return LookupTable(
+        sample.rows, sample.codes, torch.cat(columns, 1).unflatten(0, sample.rows.shape)
+    )
 
 
 def _nearest(
-    album: Album, codes: Tensor, low: np.ndarray, high: np.ndarray, within: np.ndarray | None = None
+    table: LookupTable,
+    codes: Tensor,
+    low: np.ndarray,
+    high: np.ndarray,
+    within: np.ndarray | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The distance [B, n] and thumbnail [B, n, F] of the entry nearest to each of `codes`.
 
     Window b may not use the rows `low[b]` to `high[b]`, nor any outside `within[b]`.
     """
-    rows, firsts = np.unique(album.rows, return_index=True)
+    rows, firsts = np.unique(table.rows, return_index=True)
     kept = slice(None, None, -(-len(rows) // ENTRIES))
     rows, firsts = rows[kept], firsts[kept].copy()
     barred = (rows >= low[:, None]) & (rows <= high[:, None])
     if within is not None:
         barred |= (rows < within[:, :1]) | (rows >= within[:, 1:])
-    entries = album.codes.flatten(0, 1)[firsts]
+    entries = table.codes.flatten(0, 1)[firsts]
     found = [
         torch.cdist(queries, entries).masked_fill(mask, torch.inf).min(1)
         for queries, mask in zip(codes.nan_to_num(1e6), torch.from_numpy(barred), strict=True)
     ]
     distances, places = (torch.stack(parts) for parts in zip(*found, strict=True))
-    return distances, album.thumbnails.flatten(0, 1)[firsts][places]
+    return distances, table.thumbnails.flatten(0, 1)[firsts][places]
 
 
-def lookup_curve(scored: Album, reference: Album, forecast_codes: Tensor) -> ErrorCurve | None:
+def lookup_curve(
+    scored: LookupTable, reference: LookupTable, forecast_codes: Tensor
+) -> ErrorCurve | None:
     """The error when each forecast is shown by the nearest observation from outside its window."""
     distances, found = _nearest(reference, forecast_codes, scored.rows[:, 0], scored.rows[:, -1])
     if not distances.isfinite().all():
@@ -77,17 +85,17 @@ def lookup_curve(scored: Album, reference: Album, forecast_codes: Tensor) -> Err
     return vector_curve("nearest observation", "lookup", scored.thumbnails.numpy(), found.numpy())
 
 
-def unexplained_share(model: LatentSSM, data: Trajectories, album: Album) -> float | None:
+def unexplained_share(model: LatentSSM, data: Trajectories, table: LookupTable) -> float | None:
     """The share of the observations' variance that is left between those of equal coordinates."""
     within = None
     if any(encoder.masks_background for encoder in model.each_encoder):
         spans = data.spans[np.argsort(data.spans[:, 0])]  # backgrounds differ between stretches
-        within = spans[np.searchsorted(spans[:, 0], album.rows[:, 0], side="right") - 1]
-    length = album.rows[:, -1] - album.rows[:, 0]
-    low, high = album.rows[:, 0] - length, album.rows[:, -1] + length
-    distances, found = _nearest(album, album.codes, low, high, within)
-    close = distances <= 0.1 * album.codes.var((0, 1), correction=0).sum().sqrt()
-    variance = float(album.thumbnails.var((0, 1), correction=0).mean())
+        within = spans[np.searchsorted(spans[:, 0], table.rows[:, 0], side="right") - 1]
+    length = table.rows[:, -1] - table.rows[:, 0]
+    low, high = table.rows[:, 0] - length, table.rows[:, -1] + length
+    distances, found = _nearest(table, table.codes, low, high, within)
+    close = distances <= 0.1 * table.codes.var((0, 1), correction=0).sum().sqrt()
+    variance = float(table.thumbnails.var((0, 1), correction=0).mean())
     if close.sum() < FEWEST_MATCHES or not variance > 0:
         return None
-    return float((found[close] - album.thumbnails[close]).square().mean() / (2 * variance))
+    return float((found[close] - table.thumbnails[close]).square().mean() / (2 * variance))

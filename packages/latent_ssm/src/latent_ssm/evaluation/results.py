@@ -5,14 +5,26 @@ from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any, Literal
 
 import numpy as np
+from pydantic import BaseModel
+
+from latent_ssm.data.trajectories import Trajectories
+from latent_ssm.files import Json
+from latent_ssm.model.effects import InputEffect
+
+Status = Literal["good", "partial", "failed"]
+Kind = Literal["label", "sensor", "frames", "lookup", "latent"]
+Judgement = Literal["fits", "too small", "too large"]
+LEVEL = 0.9  # of the bands that are scored, tabled and drawn
 
 
 @dataclass(frozen=True)
 class Verdict:
-    status: Literal["good", "partial", "failed"]
+    status: Status
     passed: bool  # true for "good" alone
     headline: str
     reasons: list[str]
+    failing: list[str]  # the outputs that do not pass
+    good_for: dict[str, bool]  # by use
 
 
 @dataclass(frozen=True)
@@ -32,13 +44,15 @@ class ErrorCurve:
     """The error of one quantity after each step of a forecast."""
 
     name: str
-    kind: Literal["label", "sensor", "frames", "lookup", "latent"]
+    kind: Kind
     metric: str
     unit: str
     model: np.ndarray  # [H]
     hold_still: np.ndarray  # [H]
     constant: float  # the error of always giving the mean
     ratio: float | None  # to the better of those two, over all steps; None if nothing moves
+    coverage: np.ndarray | None = None  # [H]: the share of true values within the band
+    steadied_ratio: float | None = None  # for frames: `ratio`, with a camera's shake taken out
 
 
 @dataclass(frozen=True)
@@ -48,6 +62,7 @@ class ChannelScore:
     fit_percent: float | None  # None for a constant channel
     linear_rmse: float | None
     linear_fit_percent: float | None
+    forgets: bool  # whether a nudge to the first state has faded by the end
 
 
 @dataclass(frozen=True)
@@ -59,6 +74,17 @@ class Trace:
     simulated: np.ndarray
     residuals: np.ndarray
     linear: np.ndarray | None
+    half_widths: np.ndarray | None  # of the band
+
+
+@dataclass(frozen=True)
+class Correlations:
+    """Of the one-step errors of n sensors, with the bounds that chance exceeds once in 100."""
+
+    own: np.ndarray  # [n, L + 1], with themselves from lag 0 on
+    own_bound: float
+    inputs: np.ndarray  # [n, m, 2 L + 1], with each input from L strides later to L earlier
+    input_bounds: np.ndarray  # [n, m]
 
 
 @dataclass(frozen=True)
@@ -69,6 +95,7 @@ class Simulation:
     diverged: bool
     baseline: str  # what the linear model is, and what it was fitted on
     trace: Trace = field(repr=False)
+    correlations: Correlations | None = field(repr=False)
 
 
 @dataclass(frozen=True)
@@ -80,7 +107,7 @@ class StateCheck:
     spare_coordinates: list[int]
     residual_from_history: float | None
     unexplained_by_state: float | None
-    judgement: Literal["fits", "too small", "too large"]
+    judgement: Judgement
     findings: list[str]
     paths: np.ndarray = field(repr=False)  # [B, H + 1, D] encoded
     forecast_paths: np.ndarray = field(repr=False)
@@ -92,8 +119,9 @@ class InputCheck:
     shuffled_error: np.ndarray
     shuffled_ratio: float
     predictable_from_state: float | None  # share of the inputs' variance
-    learned: bool
+    learned: bool  # whether every input is reliable, and one has an effect
     findings: list[str]
+    each: list[InputEffect]
 
 
 @dataclass(frozen=True)
@@ -117,10 +145,11 @@ class Evaluation:
     simulation: Simulation | None
     state: StateCheck
     inputs: InputCheck | None
-    training: dict[str, Any]
+    training: Json
     examples: list[Example] = field(repr=False)
+    recorded: Trajectories | None = field(repr=False)  # an excerpt of the sensors' training data
 
-    def as_dict(self) -> dict[str, Any]:
+    def as_dict(self) -> Json:
         """The figures as strict JSON values, without pictures. What is not finite is None."""
         return dict(_plain(self))
 
@@ -128,6 +157,8 @@ class Evaluation:
 def _plain(value: Any) -> Any:
     if is_dataclass(value):
         return {f.name: _plain(getattr(value, f.name)) for f in fields(value) if f.repr}
+    if isinstance(value, BaseModel):
+        return _plain(dict(value))
     if isinstance(value, np.ndarray | np.generic):
         return _plain(value.tolist())
     if isinstance(value, dict):

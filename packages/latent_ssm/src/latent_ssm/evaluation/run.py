@@ -1,5 +1,7 @@
 """`evaluate`: from a model and data to an `Evaluation`."""
 
+from typing import Literal
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -7,14 +9,17 @@ from torch import Tensor
 from latent_ssm.data import splits
 from latent_ssm.data.matching import match
 from latent_ssm.data.trajectories import Trajectories
-from latent_ssm.errors import DataError
+from latent_ssm.errors import DataError, LatentSSMError
 from latent_ssm.evaluation import curves, diagnosis, lookup, windows
-from latent_ssm.evaluation.held_out import divide
-from latent_ssm.evaluation.results import ErrorCurve, Evaluation, Scope
+from latent_ssm.evaluation.baseline import own_excerpt
+from latent_ssm.evaluation.held_out import divide, with_histories
+from latent_ssm.evaluation.results import LEVEL, ErrorCurve, Evaluation, Scope, figure, percent
 from latent_ssm.evaluation.simulation import simulate
-from latent_ssm.evaluation.verdict import judge
+from latent_ssm.evaluation.verdict import failure, judge
 from latent_ssm.model.api import LatentSSM
+from latent_ssm.model.extrapolation import beyond_data
 from latent_ssm.model.readout import Readout
+from latent_ssm.training.inputs import input_effects
 
 READOUT_STEPS = 600
 FEWEST_FORECASTS = 2  # end to end, in data that can show a model to have failed
@@ -34,86 +39,99 @@ def evaluate(model: LatentSSM, data: Trajectories) -> Evaluation:
 
 
 def _evaluate(model: LatentSSM, data: Trajectories) -> Evaluation:
-    seen, held, trained = divide(model, data)
+    if not model.samples:
+        raise LatentSSMError("This model is untrained. Pass it to `fit` first.")
+    seen, held = divide(model, data)
     notes = [
         "Scored only on the part of the data that training left out. That includes the validation "
         "part, which may have chosen the model, so expect fresh data to score a little worse."
         if len(seen)
         else "None of these episodes is one that the run trained on."
     ]
+    longest, held = held.lengths.max(initial=0), with_histories(model, held, data)
     if not windows.horizon_for(model, held):
         raise DataError(
-            f"Nothing to score: the longest stretch that the run did not train on has "
-            f"{held.lengths.max(initial=0)} observations, and a forecast needs "
-            f"{model.history + model.timing.stride}. Give fresh or longer recordings."
+            f"Nothing to score: the longest stretch that the run did not train on has {longest} "
+            f"observations, and a forecast needs {model.history + model.timing.stride}. Give "
+            "fresh or longer recordings."
         )
     readout, labelled, held = _readout(model, seen, held, notes)
-    horizon = windows.horizon_for(model, held)
+    horizon, pace = windows.horizon_for(model, held), windows.pace_for(model, held)
     if horizon < windows.HORIZON:
         notes.append(f"The stretches are short, so forecasts stop after {horizon} step(s).")
-    sample = windows.encode(model, held, windows.sample_rows(model, held, horizon))
+    sample = windows.encode(model, held, windows.sample_rows(model, held, pace * horizon), pace)
     stride = int(np.median(sample.rows[:, 1] - sample.rows[:, 0]))
     if stride > 1:
         notes.append(f"One step spans {stride} observations.")
-    forecast = windows.roll(model, sample.states[:, 0], sample.actions, sample.dts)
-    path = torch.cat([sample.states[:, :1], forecast], 1)
-    forecast_codes = model.output_along(forecast, sample.actions)
+    forecasts = windows.Forecasts(model, held, sample)
+    notes += filter(None, [beyond_data(model, sample.codes, forecasts.steps.actions)])
 
-    found = _label_curves(readout, labelled, held, sample.rows, forecast)
-    found += curves.sensor_curves(model, held, sample.rows, forecast)
-    frames, examples = curves.frame_curves(model, held, sample.rows, path)
+    found = _label_curves(model, readout, labelled, held, sample.rows, forecasts.states)
+    found += curves.sensor_curves(model, held, sample.rows, forecasts.codes)
+    frames, examples = curves.frame_curves(model, held, sample, forecasts.codes)
     found += frames
-    if frames and any(encoder.masks_background for encoder in model.each_encoder):
-        notes.append("The state leaves out the background, which adds to the pixel error.")
     unexplained = None
     if model.learned_streams:
-        album = lookup.make_album(model, held, sample)
-        unexplained = lookup.unexplained_share(model, held, album)
+        table = lookup.make_table(model, held, sample)
+        unexplained = lookup.unexplained_share(model, held, table)
         if not model.can_decode:
             known = _sample(model, seen)
-            reference = album if known is None else lookup.make_album(model, seen, known)
-            found += filter(None, [lookup.lookup_curve(album, reference, forecast_codes)])
+            reference = table if known is None else lookup.make_table(model, seen, known)
+            found += filter(None, [lookup.lookup_curve(table, reference, forecasts.codes)])
     latent = curves.vector_curve(
-        "coordinates", "latent", sample.codes.numpy(), forecast_codes.numpy()
+        "coordinates", "latent", sample.codes.numpy(), forecasts.codes.numpy()
     )
     found.append(latent)
 
-    state = diagnosis.check_state(model, sample, path, latent, unexplained)
-    simulation = simulate(model, held, trained)
-    bound = RUNAWAY * max(1.0, float(sample.states.abs().max()))
-    diverged_share = float((~(path.abs() < bound)).flatten(1).any(1).float().mean())
-    low, high = model.bounds.to(path.device)
-    # A saturated sensor's coordinate rightly rests at its bound.
-    outside = ((path <= low) | (path >= high)) & model.sensor_limits().isinf().all(0)
-    held_share = float(outside.flatten(1).any(1).float().mean())
-    diverged_share = max(diverged_share, held_share * (held_share > MOST_HELD))
-    seconds = np.median(held.time[sample.rows[:, 1:]] - held.time[sample.rows[:, :1]], axis=0)
-    verdict = judge(
-        found,
-        float(seconds[-1]),
-        trained=bool(model.metrics.get("steps")),
-        collapsed=state.collapsed,
-        diverged_share=diverged_share,
-        simulation=simulation,
-        brief=held.steps < FEWEST_FORECASTS * stride * (model.timing.lags + horizon),
-    )
+    state = diagnosis.check_state(model, sample, forecasts, latent, unexplained)
+    excerpt = own_excerpt(model, seen) if model.decodable("vector") else None
+    simulation = simulate(model, held, excerpt)
+    diverged_share = _diverged_share(model, sample.states, forecasts.states)
+    seconds = np.median(curves.seconds_ahead(held, sample.rows), axis=0)
+    if not model.metrics.get("steps"):
+        verdict = failure("The model is untrained.", "Its run records no training step.")
+    elif diverged_share:
+        verdict = failure(
+            "The model's forecasts diverge.",
+            f"{percent(diverged_share)} of them run away within {figure(seconds[-1])} s. Train for "
+            "longer, on data that covers these states and inputs.",
+        )
+    elif state.collapsed:
+        verdict = failure("The model has collapsed.", "It gives one state for every observation.")
+    else:
+        brief = held.steps < FEWEST_FORECASTS * (model.history + stride * horizon)
+        verdict = judge(found, float(seconds[-1]), simulation, input_effects(model), brief)
     if stopped := model.metrics.get("stopped_early"):
         verdict.reasons.append(f"Training ended early because {stopped}.")
+    part: Literal["validation", "fresh"] = "validation" if len(seen) else "fresh"
+    driven = model.description.actions.size
     return Evaluation(
         verdict,
-        Scope("validation" if len(seen) else "fresh", len(held), len(path), horizon, stride, notes),
+        Scope(part, len(held), len(sample.rows), horizon, stride, notes),
         seconds,
         found,
         diverged_share,
         simulation,
         state,
-        diagnosis.check_inputs(model, sample, latent) if model.description.actions.size else None,
+        diagnosis.check_inputs(model, sample, forecasts, latent) if driven else None,
         dict(model.metrics),
         examples,
+        excerpt,
     )
 
 
-def _sample(model: LatentSSM, data: Trajectories) -> windows.Sample | None:
+def _diverged_share(model: LatentSSM, encoded: Tensor, forecast: Tensor) -> float:
+    """Of forecasts [B, H, D] that run away or, if they are many, that meet the model's bounds."""
+    bound = RUNAWAY * max(1.0, float(encoded.abs().max()))
+    away = float((~(forecast.abs() < bound)).flatten(1).any(1).float().mean())
+    low, high = model.bounds.cpu()
+    # A saturated sensor's coordinate rightly rests at its bound.
+    outside = ((forecast <= low) | (forecast >= high)) & model.sensor_limits().isinf().all(0)
+    held = float(outside.flatten(1).any(1).float().mean())
+    return max(away, held * (held > MOST_HELD))
+
+
+def _sample(model: LatentSSM, data: Trajectories) -> windows.Encoded | None:
     horizon = windows.horizon_for(model, data)
     return (
         windows.encode(model, data, windows.sample_rows(model, data, horizon)) if horizon else None
@@ -151,6 +169,7 @@ def _readout(
 
 
 def _label_curves(
+    model: LatentSSM,
     readout: Readout | None,
     labelled: dict[int, tuple[int, float | None]],
     data: Trajectories,
@@ -160,7 +179,10 @@ def _label_curves(
     if readout is None:
         return []
     true, predicted, labels = data.labels[rows], readout(forecast).numpy(), data.description.labels
-    return [
-        curves.column_curve(labels[i].name, "label", true[..., i], predicted[..., output], period)
-        for i, (output, period) in labelled.items()
-    ]
+    widths = model.band_widths(curves.seconds_ahead(data, rows), LEVEL).get("labels")
+    found = []
+    for i, (output, period) in labelled.items():
+        half = widths[..., output] if readout is model.readout and widths is not None else None
+        values = true[..., i], predicted[..., output]
+        found.append(curves.column_curve(labels[i].name, "label", *values, period, half))
+    return found

@@ -1,15 +1,23 @@
 """Turn the figures into a plain answer. Only "good" counts as a success."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
-import numpy as np
-
-from latent_ssm.evaluation.results import ErrorCurve, Simulation, Verdict, figure, percent
+from latent_ssm.evaluation.results import (
+    ChannelScore,
+    ErrorCurve,
+    Simulation,
+    Status,
+    Verdict,
+    figure,
+    percent,
+)
+from latent_ssm.model.effects import InputEffect
 
 GOOD_BELOW = 0.5  # of the baseline's error
 USEFUL_BELOW = 0.8
-WORSE_ABOVE = 1.05  # of holding still; the margin is for a channel of pure noise
+GOOD_FIT = 75.0  # percent
+BEATEN_TIMES, BEATEN_POINTS = 1.5, 5.0  # in RMSE and in fit, by the linear model
 LINEAR_WORKS = 30.0  # percent fit
 MOST_NAMED = 4
 SUBJECTS = {
@@ -21,102 +29,141 @@ SUBJECTS = {
 }
 
 
-def evidence(curves: Sequence[ErrorCurve]) -> list[ErrorCurve]:
-    """The curves that the verdict rests on: the most direct that there are."""
+class Output(NamedTuple):
+    """One quantity that the verdict rests on."""
+
+    curve: ErrorCurve
+    ratio: float
+    simulated: ChannelScore | None
+    limit: float  # of the ratio
+
+    @property
+    def fit(self) -> float:
+        return (self.simulated and self.simulated.fit_percent) or 0.0
+
+    @property
+    def forecasts(self) -> bool:
+        return self.ratio <= self.limit or self.fit >= GOOD_FIT
+
+    def fault(self, driven: bool) -> str | None:
+        """Why it does not pass. No model can simulate an unstable or chaotic machine for long, so
+        a poor fit counts only where the model itself says that its inputs settle the outcome.
+        """
+        name, score = self.curve.name, self.simulated
+        fits = f"{name} fits {figure(self.fit, '%')} in free simulation"
+        if score and score.linear_rmse is not None and score.linear_fit_percent is not None:
+            linear = score.linear_fit_percent
+            clearly = score.rmse > BEATEN_TIMES * score.linear_rmse
+            if clearly and linear > max(LINEAR_WORKS, self.fit + BEATEN_POINTS):
+                return (
+                    f"{fits}, and a linear model fits {figure(linear, '%')}. Train for longer, or "
+                    'set field = "linear".'
+                )
+        if not self.forecasts:
+            also = f", and it fits {figure(self.fit, '%')} in free simulation" * bool(score)
+            return f"Forecasts of {name} have {percent(self.ratio)} of the baseline's error{also}."
+        if score and score.fit_percent is not None and score.forgets and driven:
+            return None if self.fit >= GOOD_FIT else f"{fits}, where {GOOD_FIT:g}% is needed."
+        return None
+
+
+def evidence(curves: Sequence[ErrorCurve], simulation: Simulation | None) -> list[Output]:
+    """The most direct that there is, leaving out what never moves."""
+    scores = iter(simulation.channels if simulation else [])
+    paired = [(c, next(scores, None) if c.kind == "sensor" else None) for c in curves]
+    # Where labels tell of the machine, its frames may well hold things that are no part of it.
+    limits = {"frames": USEFUL_BELOW} if any(c.kind == "label" for c in curves) else {}
     for kinds in (("label", "sensor", "frames"), ("lookup",), ("latent",)):
-        if found := [curve for curve in curves if curve.kind in kinds]:
-            return [curve for curve in found if curve.ratio is not None]
+        if found := [(curve, score) for curve, score in paired if curve.kind in kinds]:
+            return [
+                Output(
+                    c,
+                    min(c.ratio, c.steadied_ratio or c.ratio),
+                    score,
+                    limits.get(c.kind, GOOD_BELOW),
+                )
+                for c, score in found
+                if c.ratio is not None
+            ]
     return []
+
+
+def _listed(names: Sequence[str]) -> str:
+    more = f" and {len(names) - MOST_NAMED} more" if len(names) > MOST_NAMED else ""
+    return ", ".join(names[:MOST_NAMED]) + more
+
+
+def failure(headline: str, *reasons: str) -> Verdict:
+    return Verdict("failed", False, headline, list(reasons), [], {})
 
 
 def judge(
     curves: Sequence[ErrorCurve],
     seconds: float,
-    *,
-    trained: bool,
-    collapsed: bool,
-    diverged_share: float,
-    simulation: Simulation | None,
+    simulation: Simulation | None = None,
+    inputs: Sequence[InputEffect] = (),
     brief: bool = False,
 ) -> Verdict:
     """`seconds` is how far the forecasts go. `brief` data holds only a few of them."""
-
-    def verdict(status: Any, headline: str, *reasons: str) -> Verdict:
-        return Verdict(status, status == "good", headline, list(reasons))
-
-    used = evidence(curves)
-    if not trained:
-        return verdict("failed", "The model is untrained.", "Its run records no training step.")
-    if diverged_share:
-        return verdict(
-            "failed",
-            "The model's forecasts diverge.",
-            f"{percent(diverged_share)} of them run away within {figure(seconds)} s. Train for "
-            "longer, on data that covers these states and inputs.",
-        )
-    if not used:
-        return verdict("failed", "Nothing moves in this data, so it cannot test the model.")
-    if collapsed:
-        return verdict(
-            "failed", "The model has collapsed.", "It gives the same state for every observation."
-        )
-
-    ratios = {
-        kind: float(np.mean(values))
-        for kind in SUBJECTS
-        if (values := [c.ratio for c in used if c.kind == kind and c.ratio is not None])
-    }
-    reasons = [
-        f"On {SUBJECTS[kind]}, forecasts up to {figure(seconds)} s ahead have {percent(ratio)} of "
-        "the error of holding still or of giving the mean, whichever is better."
-        for kind, ratio in ratios.items()
-    ]
-    worse = [c.name for c in used if c.model.sum() > WORSE_ABOVE * c.hold_still.sum()]
-    doubts = []
-    if worse:
-        more = f" and {len(worse) - MOST_NAMED} more" if len(worse) > MOST_NAMED else ""
-        doubts.append(f"Holding still does better for {', '.join(worse[:MOST_NAMED])}{more}.")
-    if "latent" in ratios:
+    outputs = evidence(curves, simulation)
+    if not outputs:
+        return failure("Nothing moves in this data, so it cannot test the model.")
+    judged = [(output.curve.name, output.fault(bool(inputs))) for output in outputs]
+    faults = [(name, fault) for name, fault in judged if fault]
+    failing, unsure = [name for name, _ in faults], [e for e in inputs if not e.reliable]
+    doubts = [effect.sentence for effect in unsure[:MOST_NAMED]]
+    doubts += [fault for _, fault in faults[:MOST_NAMED]]
+    if outputs[0].curve.kind == "latent":
         doubts.append(
             "No observation or label could be compared, and coordinates can be easy to predict "
             "while they miss the machine. Train with the decoder, or evaluate on more data."
         )
-    if simulation is not None:
-        sentence, doubtful = _on_simulation(simulation)
-        (doubts if doubtful else reasons).append(sentence)
-    if min(ratios.values()) > USEFUL_BELOW:
-        if brief:
-            advice = "So short a stretch stays near its own mean. Evaluate on a fresh recording."
-            headline = "There is too little data to tell whether the model works."
-            return verdict("partial", headline, *reasons, *doubts, advice)
-        advice = "Train for longer, or record more data, with more varied motion and inputs."
-        headline = "The model does not clearly beat holding still or giving the mean."
-        return verdict("failed", headline, *reasons, *doubts, advice)
-    if doubts or max(ratios.values()) > GOOD_BELOW:
+    if simulation and simulation.diverged:
+        doubts.append("The free simulation diverges, as only that of an unstable machine should.")
+
+    sound = not unsure and outputs[0].curve.kind != "latent"
+    uses = {f"Forecasts of up to {figure(seconds)} s": sound and all(x.forecasts for x in outputs)}
+    if scored := [x for x in outputs if x.simulated and x.simulated.fit_percent is not None]:
+        uses["Long simulations"] = not doubts and all(x.fit >= GOOD_FIT for x in scored)
+    if inputs:
+        uses["Control"] = not doubts and any(effect.status == "learned" for effect in inputs)
+
+    status: Status = "partial"
+    if all(x.ratio > USEFUL_BELOW and not x.forecasts for x in outputs):
+        headline = "There is too little data to tell whether the model works."
+        advice = "So short a stretch stays near its own mean. Evaluate on a fresh recording."
+        if not brief:
+            status, headline = (
+                "failed",
+                "The model does not clearly beat holding still or the mean.",
+            )
+            advice = "Train for longer, or record more data, with more varied motion and inputs."
+        doubts += [advice] * (not unsure)
+    elif unsure:
+        headline = f"The effect of {_listed([e.name for e in unsure])} cannot be relied on."
+    elif failing:
+        headline = f"The model falls short on {_listed(failing)}."
+    elif doubts:
         headline = "The model beats holding still, but only in part."
-        return verdict("partial", headline, *reasons, *doubts)
-    return verdict("good", "The model forecasts far better than holding still.", *reasons)
+    else:
+        status, headline = "good", "The model forecasts far better than holding still."
+    reasons = doubts + _figures(outputs, scored, seconds)
+    return Verdict(status, status == "good", headline, reasons, failing, uses)
 
 
-def _on_simulation(simulation: Simulation) -> tuple[str, bool]:
-    """A sentence, and whether it casts doubt on the model.
-
-    No model can simulate a chaotic machine for long, so a poor fit counts against this one only
-    where a linear model shows that better can be done.
-    """
-    if simulation.diverged:
-        return "The free simulation diverges, as only that of an unstable machine should.", True
-    fit, linear = (
-        float(np.mean(known)) if (known := [f for f in fits if f is not None]) else None
-        for fits in zip(
-            *((c.fit_percent, c.linear_fit_percent) for c in simulation.channels), strict=True
-        )
-    )
-    if fit is None:
-        return "The sensors are constant, so the free simulation shows nothing.", False
-    text = f"In free simulation the sensors' mean fit is {figure(fit, '%')}"
-    if linear is not None:
-        text += f", and a linear model's is {figure(linear, '%')}"
-    if fit <= 0:
-        return f"{text}: trust this model for short forecasts only.", (linear or 0) > LINEAR_WORKS
-    return text + (": the linear model serves as well." if (linear or 0) >= fit else "."), False
+def _figures(outputs: list[Output], simulated: list[Output], seconds: float) -> list[str]:
+    sentences = []
+    shaken = any(output.ratio != output.curve.ratio for output in outputs)
+    steadied = ", on thumbnails with the camera's shake taken out" * shaken
+    for kind, subject in SUBJECTS.items():
+        if ratios := [output.ratio for output in outputs if output.curve.kind == kind]:
+            sentences.append(
+                f"On {subject}, forecasts up to {figure(seconds)} s ahead have "
+                f"{'at most ' * (len(ratios) > 1)}{percent(max(ratios))} of the error of holding "
+                f"still or of giving the mean, whichever is better{steadied * (kind == 'frames')}."
+            )
+    if simulated:
+        worst = min(simulated, key=lambda output: output.fit)
+        which = f"lowest fit, that of {worst.curve.name}," if len(simulated) > 1 else "fit"
+        sentences.append(f"In free simulation the {which} is {figure(worst.fit, '%')}.")
+    return sentences

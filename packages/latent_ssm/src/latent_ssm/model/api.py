@@ -13,7 +13,7 @@ from torch import Tensor
 from latent_ssm.config import Config, Solver
 from latent_ssm.errors import ConfigError, DataError, ExtrapolationWarning, LatentSSMError
 from latent_ssm.files import Json, StrPath
-from latent_ssm.model import arguments, storage
+from latent_ssm.model import arguments, bands, storage
 from latent_ssm.model.arguments import Values
 from latent_ssm.model.devices import full_precision
 from latent_ssm.model.extrapolation import beyond_data
@@ -132,8 +132,8 @@ class LatentSSM(Network):
         times: Values,
         steps: int | None,
         solver: str | None = None,
-    ) -> tuple[Tensor, Tensor]:
-        """The states [B, H, D] and their coordinates [B, H, Q]."""
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The states [B, H, D], their coordinates [B, H, Q], and the seconds [B, H] to each."""
         start = arguments.as_tensor("state", state, ("B", self.state_size)).float()
         if dt is not None and (times is not None or not 0 < dt < np.inf):
             raise DataError(f"dt is {dt}; expected a positive number of seconds, or times alone.")
@@ -159,7 +159,7 @@ class LatentSSM(Network):
             codes = self.output_along(states, vectors)
         if note := beyond_data(self, codes, vectors):
             warnings.warn(note, ExtrapolationWarning, stacklevel=3)
-        return states, codes
+        return states, codes, dts.cumsum(1)
 
     def substeps_for(self, seconds: float) -> int:
         """Solver steps for an interval, so that none is much longer than those of training."""
@@ -211,12 +211,60 @@ class LatentSSM(Network):
         `future_times` is on the clock of `times`, or else counts from the last observation.
         """
         state = self.encode(observations, actions, times)
-        if times is not None and future_times is not None:
-            now = arguments.stamps("times", times, len(state), "n")[:, -1:]
-            future_times = arguments.stamps("future_times", future_times, len(state), "H") - now
-        _, codes = self._roll(state, future_actions, dt, future_times, steps)
+        ahead = arguments.from_now(times, future_times, len(state))
+        _, codes, _ = self._roll(state, future_actions, dt, ahead, steps)
         with self._serving(state):
             return self._observations(codes, like=state)
+
+    def predict_bands(
+        self,
+        observations: Values,
+        actions: Values = None,
+        future_actions: Values = None,
+        level: float = 0.9,
+        *,
+        steps: int | None = None,
+        dt: float | None = None,
+        times: Values = None,
+        future_times: Values = None,
+    ) -> bands.Band:
+        """`predict`, with bands that should hold the share `level` of what will be recorded."""
+        if "bands.seconds" not in self.samples:
+            raise LatentSSMError(
+                "This model has no error bands: it is untrained, or its run is of format 1. Train "
+                "it again, or adapt it with `latent-ssm train DATA --from RUN`."
+            )
+        state = self.encode(observations, actions, times)
+        ahead = arguments.from_now(times, future_times, len(state))
+        states, codes, seconds = self._roll(state, future_actions, dt, ahead, steps)
+        widths, labels = self.band_widths(seconds.cpu().numpy(), level), {}
+        with self._serving(state):
+            for i, (name, mean) in enumerate(
+                self.read_labels(states).items() if self.readout else ()
+            ):
+                ends = bands.around(mean, widths["labels"][..., i])
+                labels[name] = bands.Band(*(_like(state, end) for end in ends))
+            if labels and not self.can_decode:
+                return bands.Band(None, None, None, labels)
+            streams = bands.of_streams(self, codes, widths, lambda q: self._observations(q, like=q))
+        mean, low, high = (
+            self.description.as_given(
+                {name: _like(state, ends[k]) for name, ends in streams.items()}
+            )
+            for k in range(3)
+        )
+        return bands.Band(mean, low, high, labels)
+
+    def band_widths(self, seconds: np.ndarray, level: float) -> dict[str, np.ndarray]:
+        """Half widths [..., n] at `seconds` [...] ahead, by stream's number and for "labels"."""
+        tables = storage.under_prefix("bands", self.samples)
+        if (horizons := tables.pop("seconds", None)) is None:
+            return {}
+        tables |= {"labels": self.readout.bands} if self.readout else {}
+        return {
+            name: bands.half_widths(table.numpy(), horizons.numpy(), seconds, level)
+            for name, table in tables.items()
+        }
 
     def read_labels(self, states: Values) -> dict[str, Values]:
         """The labelled quantities [...] of states [..., D], by name and in their own units."""

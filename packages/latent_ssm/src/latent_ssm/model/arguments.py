@@ -111,3 +111,11 @@ def durations(name: str, times: np.ndarray, from_zero: bool = False) -> Tensor:
         start = " from the time of the state" if from_zero else ""
         raise DataError(f"{name} must increase{start}.")
     return torch.from_numpy(steps.astype(np.float32))
+
+
+def from_now(times: Values, future_times: Values, batch: int) -> Values:
+    """`future_times` as seconds after the last of `times`, if both are given."""
+    if times is None or future_times is None:
+        return future_times
+    now = stamps("times", times, batch, "n")[:, -1:]
+    return stamps("future_times", future_times, batch, "H") - now

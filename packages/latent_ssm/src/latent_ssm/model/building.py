@@ -63,7 +63,7 @@ def restore(
         model.load_state_dict(weights)
         if labelled := storage.under_prefix("readout", tensors):
             readout = Readout(model.state_size, [x.period for x in model.description.labels])
-            readout.load_state_dict(labelled)
+            readout.load_state_dict({"bands": readout.bands} | labelled)  # format 1 has none
             model.keep_readout(readout.requires_grad_(False))
     except RuntimeError as error:
         cause = " ".join(str(error).split()[6:])[:300]  # after torch's heading

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from latent_ssm.data.angles import wrap
+from latent_ssm.model.bands import HORIZONS, LEVELS
 from latent_ssm.model.calibration import Columns, Standardise
 from latent_ssm.model.devices import seeded
 from latent_ssm.model.layers import Corrected
@@ -16,6 +17,7 @@ class Readout(nn.Module):
     """States [..., D] to labels [..., L] in their own units. `periods` marks the angles."""
 
     residual: Tensor  # [L]: the RMS error of the fit
+    bands: Tensor  # [LEVELS, HORIZONS, L]: the errors of its forecasts
 
     def __init__(self, state_size: int, periods: Sequence[float | None]) -> None:
         super().__init__()
@@ -23,6 +25,7 @@ class Readout(nn.Module):
         self.labels = Columns(periods).double()
         self.periods = periods
         self.register_buffer("residual", torch.zeros(len(periods)))
+        self.register_buffer("bands", torch.zeros(len(LEVELS), HORIZONS, len(periods)))
         with seeded(0):
             self.network = Corrected(state_size, 64, self.labels.size)
 

@@ -5,11 +5,14 @@ import torch
 from torch import Tensor
 
 from latent_ssm.config import Stage
+from latent_ssm.data.sketch import sketch
 from latent_ssm.data.trajectories import Trajectories
 from latent_ssm.errors import TrainingError
 from latent_ssm.model.api import LatentSSM
+from latent_ssm.model.excerpt import take_excerpt
 from latent_ssm.model.reading import action_vectors
 from latent_ssm.model.readout import Readout
+from latent_ssm.training.bands import calibrate_bands
 from latent_ssm.training.feed import Feed
 from latent_ssm.training.inputs import judge_inputs
 
@@ -55,7 +58,10 @@ def finish(model: LatentSSM, training: Feed, validation: Feed, readout_steps: in
     model.code_range.copy_(torch.stack(codes.aminmax(dim=0)))
     model.bounds.copy_(_bounds(model, states).clamp(*model.sensor_limits()))
     kept = slice(None, None, -(-len(states) // KEPT_STATES))
-    model.samples = {
+    anchors = [torch.from_numpy(sketch(training.data))]
+    anchors += [model.samples["sketch"]] if "sketch" in model.samples else []
+    model.samples = take_excerpt(model, training.data) | {
+        "sketch": torch.cat(anchors),
         "states": states[kept].clone(),
         "actions": actions[kept].clone(),
         "validation_codes": held.codes.cpu(),
@@ -63,6 +69,7 @@ def finish(model: LatentSSM, training: Feed, validation: Feed, readout_steps: in
         "validation_dts": held.dts.cpu(),
     }
     judge_inputs(model, pool)
+    calibrate_bands(model, pool, validation.pool)
 
 
 def _fit_readout(

@@ -21,7 +21,7 @@ MOST_STEPS = 400
 
 def input_effects(model: LatentSSM) -> tuple[InputEffect, ...]:
     """One for each input of a trained model. A run that stores none is judged on its samples."""
-    if model.spec.input_effects is None:
+    if model.spec.input_effects is None and model.samples:
         states, actions = model.samples["states"], model.samples["actions"]
         readings, lengths = model.without_input_lags(states), np.array([len(states)])
         inputs = actions.argmax(1, keepdim=True) if model.description.actions.discrete else actions

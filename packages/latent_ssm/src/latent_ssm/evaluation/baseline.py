@@ -1,0 +1,63 @@
+"""The linear baseline: `Config(field="linear")`, fitted briefly on the run's own data."""
+
+from typing import NamedTuple
+
+import torch
+
+from latent_ssm.config import Config
+from latent_ssm.data.trajectories import Trajectories
+from latent_ssm.errors import LatentSSMError
+from latent_ssm.evaluation import windows
+from latent_ssm.evaluation.held_out import training_data
+from latent_ssm.model.api import LatentSSM
+from latent_ssm.model.excerpt import MOST_SIGNALS, read_excerpt, take_excerpt
+from latent_ssm.training.loop import INTERRUPTED
+from latent_ssm.training.run import train
+
+STEPS = 100
+MOST_HISTORY = 128
+
+
+class Baseline(NamedTuple):
+    model: LatentSSM | None
+    sentence: str  # what it is and what it was fitted on, or why there is none
+
+
+def own_excerpt(model: LatentSSM, seen: Trajectories) -> Trajectories | None:
+    """Some of the sensors' training data. A run of format 1 has only what is still at hand."""
+    if (kept := read_excerpt(model, model.samples)) is not None:
+        return kept
+    trained = training_data(model) or seen
+    return read_excerpt(model, take_excerpt(model, trained)) if trained else None
+
+
+def linear_baseline(model: LatentSSM, excerpt: Trajectories | None, history: int) -> Baseline:
+    """It may read as many observations, `history`, as the model does before a forecast."""
+    if model.spec.field.kind == "linear":
+        return Baseline(model, "The model is linear, and so is its own baseline.")
+    if excerpt is None:
+        return Baseline(
+            None,
+            f"There is no linear baseline: the run has over {MOST_SIGNALS} signals, or is of "
+            "format 1 and its data has moved.",
+        )
+    names, periods = windows.sensor_columns(model)
+    config = Config(
+        field="linear",
+        steps=STEPS,
+        device="cpu",
+        history=min(history, MOST_HISTORY),
+        angles={name: period or 0 for name, period in zip(names, periods, strict=True)},
+    )
+    try:
+        with torch.enable_grad():
+            linear = train(excerpt, config, progress=False)
+    except LatentSSMError as error:
+        return Baseline(None, f"There is no linear baseline. {error}")
+    if linear.metrics["stopped_early"] == INTERRUPTED:
+        raise KeyboardInterrupt
+    return Baseline(
+        linear,
+        f"The baseline is a linear model with {linear.state_size} states, fitted on the data that "
+        "the run trained on.",
+    )
