@@ -78,7 +78,8 @@ def test_a_raw_table_is_read_with_the_runs_column_names():
     table = write_log("fresh.csv", 1)
     call("predict runs/rig fresh.csv -o out.csv --start 50 --steps 5")
     written = pd.read_csv("out.csv")
-    assert list(written) == ["time", f"'{ANGLE}", f"'{ANGLE} (measured)", "volts"]
+    band = [f"'{ANGLE} (low)", f"'{ANGLE} (high)"]
+    assert list(written) == ["time", f"'{ANGLE}", f"'{ANGLE} (measured)", "volts", *band]
     assert written.iloc[:, [0, 2, 3]].to_numpy() == pytest.approx(
         table[["t", ANGLE, "volts"]][51:56].to_numpy(), rel=1e-5
     )

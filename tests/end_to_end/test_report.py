@@ -35,9 +35,10 @@ def test_the_report_in_a_browser_wide_and_narrow(evaluated, tmp_path):
         page.on("request", lambda request: requests.append(request.url))
         page.goto(path.as_uri())
         assert [url for url in requests if not url.startswith("data:")] == [path.as_uri()]
-        assert page.evaluate("[...document.querySelectorAll('main > *')].map(e => e.id)") == [
+        ids = page.evaluate("[...document.querySelectorAll('main > *')].map(e => e.id)")
+        assert [name for name in ids if name != "responses"] == [  # which needs an equilibrium
             *("verdict", "frames", "simulation", "horizon", "state"),
-            *("inputs", "dynamics", "learning", "run"),
+            *("inputs", "dynamics", "guesses", "learning", "run"),
         ]
         assert page.inner_text("h1") == evaluated[1].verdict.headline
         assert page.locator("script, i").count() == 0

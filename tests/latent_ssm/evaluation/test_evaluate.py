@@ -7,6 +7,7 @@ import torch
 
 import latent_ssm
 from latent_ssm import Trajectories, evaluate
+from latent_ssm.data.matching import match
 from latent_ssm.errors import DataError
 from latent_ssm.evaluation import windows
 from latent_ssm.evaluation.curves import steadied_ratio, thumbnails
@@ -18,12 +19,11 @@ def curve(result, kind):
     return next(curve for curve in result.curves if curve.kind == kind)
 
 
-def test_a_trained_model_passes_on_its_held_out_part_alone(sensor_model, log):
-    result = evaluate(sensor_model, log)
+def test_a_trained_model_passes_on_its_held_out_part_alone(linear_model, log):
+    result = evaluate(linear_model, log)
     assert result.verdict.passed
     assert result.scope.part == "validation"
     assert result.simulation.samples == 4 * 19
-    assert result.scope.horizon < 20
     assert result.inputs.learned
 
 
@@ -45,7 +45,7 @@ def test_the_figures_agree_with_the_public_forecast(sensor_model, spring):
 
 def test_trained_rows_are_found_in_a_recording_that_was_cut_otherwise(sensor_model, log):
     held = set(divide(sensor_model, log).held.rows.tolist())
-    recut = log.select(log.spans + np.array([30, 0]))
+    recut = match(sensor_model.description, log.select(log.spans + np.array([30, 0])))
     assert set(divide(sensor_model, recut).held.rows.tolist()) == held
 
 

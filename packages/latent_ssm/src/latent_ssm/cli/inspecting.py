@@ -1,5 +1,6 @@
 """`latent-ssm inspect`."""
 
+import shutil
 from pathlib import Path
 
 import click
@@ -28,12 +29,14 @@ def inspect_command(path: Path, output: Path | None) -> None:
     if is_run:
         from latent_ssm.model.building import load
         from latent_ssm.report.charts import save_learning_curve
-        from latent_ssm.report.summary import summarise_run
+        from latent_ssm.report.summary import guess_text, summarise_run
 
         picture = output or path / "preview.png"
         check_replaceable(picture, Purpose.PREVIEW)
         model = load(path)
         print_lines(summarise_run(model))
+        if model.spec.guesses:
+            click.echo("\n" + guess_text(model, min(shutil.get_terminal_size().columns, 100)))
         save_learning_curve(model.metrics.get("curves", []), picture)
     else:
         from latent_ssm.data import hdf5

@@ -66,8 +66,12 @@ def print_evaluation(result: "Evaluation", report: Path) -> None:
     colour = {"good": "green", "partial": "yellow", "failed": "red"}[verdict.status]
     click.secho(f"{verdict.status.capitalize()}: {verdict.headline}", fg=colour, bold=True)
     click.echo("\n".join(verdict.reasons))
+    for word, wanted in (("Good for", True), ("Not for", False)):
+        if uses := [use.lower() for use, good in verdict.good_for.items() if good == wanted]:
+            click.echo(f"{word}: {'; '.join(uses)}.")
     for table in filter(None, (error_table(result), simulation_table(result))):
         click.echo()
         print_lines(table)
     findings = result.state.findings + (result.inputs.findings if result.inputs else [])
+    findings = shortened([finding for finding in findings if finding not in verdict.reasons])
     click.echo("\n".join(["", *findings, *result.scope.notes, "", f"Report: {report}"]))

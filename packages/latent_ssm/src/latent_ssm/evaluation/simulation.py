@@ -1,5 +1,7 @@
 """Free simulation of sensors: one history, then the recorded inputs alone, to the end."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 
@@ -55,7 +57,9 @@ def simulate(
     def scores(guess: list[np.ndarray]) -> list[tuple[float, float | None]]:
         return list(map(score, differences(true, np.vstack(guess), periods).T, spreads))
 
-    ours, theirs = scores(simulated), scores(linear) if linear else [(None, None)] * len(names)
+    ours = scores(simulated)
+    theirs: Sequence[tuple[float | None, float | None]]
+    theirs = scores(linear) if linear else [(None, None)] * len(names)
     channels = [
         ChannelScore(name, *ours[i], *theirs[i], bool(forgets[i])) for i, name in enumerate(names)
     ]

@@ -5,7 +5,6 @@ import io
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import groupby
-from typing import Any
 
 import numpy as np
 from matplotlib import style
@@ -13,10 +12,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from latent_ssm.evaluation.results import ErrorCurve, InputCheck, StateCheck, Trace
-from latent_ssm.files import Purpose, StrPath, replacing
+from latent_ssm.evaluation.results import LEVEL, ErrorCurve, InputCheck, StateCheck, Trace
+from latent_ssm.files import Json, Purpose, StrPath, replacing
 
 MODEL, TRUE, BASELINE, FAINT = "#1f6fb2", "#20262e", "#d9701a", "#8a94a0"
+BAND = "#c5def5"
 SIZE, TALL = (4.4, 2.9), (4.4, 3.5)
 PATHS_SHOWN = 20
 STYLE = {
@@ -34,7 +34,10 @@ STYLE = {
     "grid.color": "#e9ecf0",
     "legend.frameon": False,
     "legend.fontsize": 9,
-    "legend.columnspacing": 1.0,
+    "legend.columnspacing": 0.8,
+    "legend.handlelength": 1.2,
+    "legend.handletextpad": 0.4,
+    "savefig.dpi": 200,
 }
 
 
@@ -55,13 +58,13 @@ def embedded(figure: Figure) -> str:
     return data_uri(buffer.getvalue(), "svg+xml")
 
 
-def _chart(xlabel: str, ylabel: str) -> tuple[Figure, Axes]:
+def new_chart(xlabel: str, ylabel: str) -> tuple[Figure, Axes]:
     figure = Figure(SIZE, layout="constrained")
     return figure, figure.add_subplot(xlabel=xlabel, ylabel=ylabel)
 
 
-def _legend(axes: Axes) -> None:
-    axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=3, borderaxespad=0.1)
+def add_legend(axes: Axes, columns: int = 3) -> None:
+    axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=columns, borderaxespad=0.1)
 
 
 def _logarithmic(axes: Axes) -> None:
@@ -78,21 +81,21 @@ def _logarithmic(axes: Axes) -> None:
 
 def error_curve(seconds: np.ndarray, curve: ErrorCurve) -> Figure:
     unit = f" ({curve.unit})" if curve.unit else ""
-    figure, axes = _chart("seconds ahead", curve.metric + unit)
+    figure, axes = new_chart("seconds ahead", curve.metric + unit)
     axes.plot(seconds, curve.model, ".-", color=MODEL, label="model")
     axes.plot(seconds, curve.hold_still, ".-", color=BASELINE, label="hold still")
     axes.plot(seconds, np.full(len(seconds), curve.constant), ":", color=FAINT, label="the mean")
     _logarithmic(axes)
-    _legend(axes)
+    add_legend(axes)
     return figure
 
 
 def shuffled_inputs(seconds: np.ndarray, check: InputCheck) -> Figure:
-    figure, axes = _chart("seconds ahead", "RMS error of coordinates")
+    figure, axes = new_chart("seconds ahead", "RMS error of coordinates")
     axes.plot(seconds, check.error, ".-", color=MODEL, label="recorded inputs")
     axes.plot(seconds, check.shuffled_error, ".-", color=BASELINE, label="shuffled inputs")
     _logarithmic(axes)
-    _legend(axes)
+    add_legend(axes)
     return figure
 
 
@@ -100,6 +103,11 @@ def simulation(trace: Trace, channel: int, part: slice) -> Figure:
     figure = Figure(TALL, layout="constrained")
     top, bottom = figure.subplots(2, sharex=True, height_ratios=(3, 1.2))
     time, measured = trace.time[part], trace.measured[part, channel]
+    if trace.half_widths is not None:
+        mean, half = trace.simulated[part, channel], trace.half_widths[part, channel]
+        shade = {"color": BAND, "lw": 0, "rasterized": len(time) > 1000}
+        top.fill_between(time, mean - half, mean + half, label=f"{LEVEL:.0%} band", **shade)
+        bottom.fill_between(time, -half, half, **shade)
     if trace.linear is not None:
         top.plot(time, trace.linear[part, channel], color=BASELINE, lw=0.7, label="linear")
     top.plot(time, measured, color=TRUE, lw=1.6, label="measured")
@@ -112,12 +120,37 @@ def simulation(trace: Trace, channel: int, part: slice) -> Figure:
     top.margins(x=0)
     bottom.margins(x=0)
     bottom.locator_params("x", nbins=5)
-    _legend(top)
+    add_legend(top, 4)
+    return figure
+
+
+def correlations(values: np.ndarray, bound: float, first_lag: int) -> Figure:
+    figure, axes = new_chart("lag (steps)", "correlation")
+    lags = first_lag + np.arange(len(values))
+    axes.axhspan(-bound, bound, color=BAND, lw=0)
+    axes.bar(lags, values, 0.6, color=np.where(abs(values) > bound, BASELINE, MODEL))
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    return figure
+
+
+def orders(candidates: list[Json]) -> Figure:
+    figure, axes = new_chart("states", "held-out error")
+    tried = sorted((c for c in candidates if c["error"]), key=lambda c: (c["kind"], c["order"]))
+    for kind, group in groupby(tried, lambda candidate: candidate["kind"]):
+        axes.plot(
+            *zip(*((c["order"], c["error"]) for c in group), strict=True), "o-", ms=4, label=kind
+        )
+    for best in (candidate for candidate in tried if candidate["chosen"]):
+        axes.plot(best["order"], best["error"], "o", ms=12, mfc="none", color=TRUE, label="chosen")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    if axes.lines:
+        _logarithmic(axes)
+        add_legend(axes, 2)
     return figure
 
 
 def phase_portrait(state: StateCheck, across: int, up: int) -> Figure:
-    figure, axes = _chart(f"state {across}", f"state {up}")
+    figure, axes = new_chart(f"state {across}", f"state {up}")
     shown = slice(None, None, -(-len(state.paths) // PATHS_SHOWN))
     for paths, colour, width, label in (
         (state.paths, "#c3cad3", 2.4, "encoded"),
@@ -128,12 +161,12 @@ def phase_portrait(state: StateCheck, across: int, up: int) -> Figure:
         x, y = joined[..., across].ravel(), joined[..., up].ravel()
         axes.plot(x, y, color=colour, lw=width, label=label)
         axes.set(xlim=axes.get_xlim(), ylim=axes.get_ylim())
-    _legend(axes)
+    add_legend(axes)
     return figure
 
 
 def dimensions(state: StateCheck) -> Figure:
-    figure, axes = _chart("principal direction of the state", "share of variance (%)")
+    figure, axes = new_chart("principal direction of the state", "share of variance (%)")
     numbers = np.arange(1, state.size + 1)
     colours = [MODEL if number <= state.dimensions_in_use else FAINT for number in numbers]
     axes.bar(numbers, 100 * state.variance_shares, color=colours)
@@ -142,36 +175,36 @@ def dimensions(state: StateCheck) -> Figure:
 
 
 def contraction(rates: np.ndarray) -> Figure:
-    figure, axes = _chart("contraction rate (1/s)", "states")
+    figure, axes = new_chart("contraction rate (1/s)", "states")
     axes.hist(rates[np.isfinite(rates)], bins=30, color=MODEL)
     axes.axvline(0, color=TRUE, lw=1)
     return figure
 
 
-def validation(points: list[dict[str, Any]]) -> Figure:
-    figure, axes = _chart("training step", "validation error")
+def validation(points: list[Json]) -> Figure:
+    figure, axes = new_chart("training step", "validation error")
     for stage, group in groupby(points, lambda point: point["stage"]):
         pairs = [(p["step"], p["validation"]) for p in group if p["validation"] is not None]
         if pairs:
             axes.plot(*zip(*pairs, strict=True), ".-", ms=3, label=f" {stage[:24]}")
     if axes.lines:
         _logarithmic(axes)
-        axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=2, borderaxespad=0.1)
+        add_legend(axes, 2)
     return figure
 
 
-def losses(points: list[dict[str, Any]]) -> Figure:
-    figure, axes = _chart("training step", "loss term")
+def losses(points: list[Json]) -> Figure:
+    figure, axes = new_chart("training step", "loss term")
     for name in dict.fromkeys(name for point in points for name in point["losses"]):
         values = [point["losses"].get(name, np.nan) for point in points]
         axes.plot([point["step"] for point in points], values, ".-", ms=2, lw=1, label=name)
     if axes.lines:
         axes.set_yscale("symlog")
         axes.yaxis.set_major_formatter("{x:g}")
-        _legend(axes)
+        add_legend(axes)
     return figure
 
 
-def save_learning_curve(points: list[dict[str, Any]], path: StrPath) -> None:
+def save_learning_curve(points: list[Json], path: StrPath) -> None:
     with drawing(), replacing(path, Purpose.PREVIEW) as scratch:
         validation(points).savefig(scratch, format="png", dpi=150)

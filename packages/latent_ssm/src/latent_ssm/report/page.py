@@ -2,26 +2,33 @@
 
 import io
 import tempfile
+from itertools import islice
 from pathlib import Path
-from typing import Any
 
 import jinja2
 import numpy as np
-import torch
 from PIL import Image
 
 from latent_ssm.control.analysis import analyse
+from latent_ssm.control.linear import LinearModel
 from latent_ssm.data import films
 from latent_ssm.evaluation.results import Evaluation, Example, Simulation, figure, percent
-from latent_ssm.files import Purpose, StrPath, check_replaceable, replacing
+from latent_ssm.files import Json, Purpose, StrPath, check_replaceable, replacing
 from latent_ssm.model.api import LatentSSM
-from latent_ssm.report import charts
-from latent_ssm.report.summary import error_table, simulation_table, summarise_run
+from latent_ssm.report import charts, responses
+from latent_ssm.report.summary import (
+    coverage_table,
+    error_table,
+    physics_table,
+    simulation_table,
+    summarise_run,
+)
 
 STRIP_FRAMES = 7
 LARGEST_SIDE = 256
 FRAME_RATES = (4.0, 12.0)  # an animation plays in real time only if the eye can follow it
 MOST_CHARTS = 8
+MOST_PAIRS = 16
 MOST_POINTS = 8000
 CLOSE_UP = 200
 
@@ -50,8 +57,15 @@ def write_report(
             examples=[_pictures(example) for example in result.examples],
             simulations=_simulations(result.simulation) if result.simulation else [],
             portraits=model.layout.portraits(),
-            dynamics=_dynamics(model),
-            summary=[line for line in summarise_run(model) if line[0] not in ("Data", "")],
+            dynamics=_dynamics(model, result),
+            residuals=_residuals(model, result.simulation),
+            coverage=coverage_table(result),
+            physics=physics_table(model),
+            guesses=model.spec.guesses,
+            candidates=model.spec.findings.get("candidates"),
+            summary=[
+                x for x in summarise_run(model) if x[0] not in ("Data", "Physics", "Caution", "")
+            ],
         )
     with replacing(path, Purpose.REPORT) as scratch:
         scratch.write_text(page, encoding="utf-8", errors="replace")
@@ -64,7 +78,7 @@ def _png(frame: np.ndarray) -> str:
     return charts.data_uri(buffer.getvalue(), "png")
 
 
-def _pictures(example: Example) -> dict[str, Any]:
+def _pictures(example: Example) -> Json:
     skip = -(-max(example.true.shape[1:3]) // LARGEST_SIDE)
     true, predicted = (
         films.to_rgb(f[:, ::skip, ::skip]) for f in (example.true, example.predicted)
@@ -84,7 +98,7 @@ def _pictures(example: Example) -> dict[str, Any]:
     }
 
 
-def _simulations(simulation: Simulation) -> list[dict[str, Any]]:
+def _simulations(simulation: Simulation) -> list[Json]:
     """For each channel the liveliest stretch and, if that is dense, a close-up of the end."""
     trace, count = simulation.trace, len(simulation.trace.time)
     parts = {"the stretch that moves most": slice(None, None, -(-count // MOST_POINTS))}
@@ -97,34 +111,76 @@ def _simulations(simulation: Simulation) -> list[dict[str, Any]]:
     ]
 
 
-def _dynamics(model: LatentSSM) -> dict[str, Any]:
+def _residuals(model: LatentSSM, simulation: Simulation | None) -> list[Json]:
+    if simulation is None or (found := simulation.correlations) is None:
+        return []
+    plots, inputs = [], model.description.actions.column_names
+    for i, (channel, own) in enumerate(zip(simulation.channels, found.own, strict=False)):
+        plots.append((f"{channel.name} with itself", own[1:], found.own_bound, 1))
+        for name, values, bound in zip(
+            inputs, found.inputs[i], found.input_bounds[i], strict=False
+        ):
+            plots.append((f"{channel.name} with {name}", values, bound, 1 - len(own)))
+    return [
+        {"name": name, "figure": charts.correlations(values, bound, first)}
+        for name, values, bound, first in plots[:MOST_PAIRS]
+    ]
+
+
+def _responses(model: LatentSSM, point: LinearModel, result: Evaluation) -> list[Json]:
+    """A step response and a Bode plot for each pair of output and input."""
+    if not point.output_names or not point.B.size:
+        return []
+    dt, data = model.dt, result.recorded
+    longest = dt * max(100 * model.timing.stride, int(data.lengths.max()) if data else 0)
+    seconds, changes = responses.step_response(point, dt, longest)
+    spectra = responses.estimate_spectra(data) if data else None
+    slowest = min(spectra.speeds[0] if spectra else np.inf, 1 / seconds[-1])
+    speeds = np.geomspace(slowest, np.pi / dt, 3 * responses.POINTS)
+    gains = responses.frequency_response(point, dt, speeds)
+    return [
+        {
+            "name": f"{point.input_names[j]} to {point.output_names[i]}",
+            "step": responses.step_chart(seconds, changes[:, i, j]),
+            "bode": responses.bode_chart(speeds, gains[:, i, j], spectra, (i, j)),
+        }
+        for i, j in islice(np.ndindex(point.D.shape), MOST_PAIRS)
+    ]
+
+
+def _dynamics(model: LatentSSM, result: Evaluation) -> Json:
     """The analysis of the field, or why there is none. No model goes without its report for it."""
     if model.spec.solver == "discrete":
         return {"problem": "the discrete predictor has no continuous-time field"}
     try:
-        analysis = analyse(model)
+        analysis, pairs, poles = analyse(model), [], None
+        for point in analysis.equilibria[:1]:
+            named = model.readout is not None or model.decodable("vector")
+            system = point.in_units() if named else point
+            pairs = _responses(model, system, result)
+            poles = responses.pole_zero_chart(system, model.dt)
     except (ValueError, LookupError, RuntimeError, ArithmeticError) as error:
         return {"problem": f"{type(error).__name__}: {error}"}
     rates = analysis.contraction_rates
     return {
         "problem": None,
+        "pairs": pairs,
+        "poles": poles,
         "rates": rates,
         "contracting": float(np.mean(rates > 0)),
         "median_rate": float(np.median(rates)),
         "equilibria": [
-            {"place": _place(model, point.state), "action": point.action, "modes": point.modes}
+            {"place": _place(model, point), "action": point.action, "modes": point.modes}
             for point in analysis.equilibria
         ],
     }
 
 
-def _place(model: LatentSSM, state: np.ndarray) -> str:
-    """A state in the user's own terms where there are any."""
-    values: dict[str, Any] = {} if model.readout is None else model.read_labels(state)
-    for index in model.decodable("vector"):
-        readings = model.restore(model.output(torch.from_numpy(state).float()), index).tolist()
-        values |= zip(model.description.streams[index].column_names, readings, strict=True)
-    values = values or {f"state {i}": value for i, value in enumerate(state)}
+def _place(model: LatentSSM, point: LinearModel) -> str:
+    """An equilibrium in the user's own terms where there are any."""
+    values = {f"state {i}": value for i, value in enumerate(point.state)}
+    if model.readout is not None or model.decodable("vector"):
+        values = dict(zip(point.in_units().output_names, point.in_units().output, strict=True))
     named = list(values.items())[:MOST_CHARTS]
     return ", ".join(
         f"{name} = {value:.8g}" if abs(value) >= 1e6 else f"{name} = {figure(float(value))}"
