@@ -17,12 +17,13 @@ import torch
 import latent_ssm
 from benchmarks import control_tasks as tasks
 from benchmarks import jobs
+from benchmarks.control_lewm import LewmPlanner, measured
 from benchmarks.control_tasks import Figures
 from benchmarks.systems import PENDULUM, TRAINING_STEPS
 from latent_ssm.files import atomic
 
 FIRST_SEEDS = {"published": 0, "tuning": 1000}
-OURS = ("poles", "lqr", "reach", "swing_up", "dropped_frames", "fault")
+OURS = ("poles", "lqr", "reach", "swing_up", "other_mass", "dropped_frames", "fault")
 TASKS = (*OURS, "latent_agent", "frames_agent", "lewm_reach", "lewm_swing_up")
 
 
@@ -44,9 +45,9 @@ class Bench:
         if task in OURS:
             figures = getattr(tasks, task)(self.model, seeds)
         elif task == "lewm_reach":
-            figures = tasks.reach(self.lewm, seeds, horizon=arguments.peer_horizon)
+            figures = tasks.reach(self.lewm, seeds, LewmPlanner, horizon=arguments.peer_horizon)
         elif task == "lewm_swing_up":
-            figures = tasks.swing_up(self.lewm, seeds)
+            figures = tasks.swing_up(self.lewm, seeds, LewmPlanner)
         else:
             figures = self.agent(seeds, latent=task == "latent_agent")
         with atomic(path) as scratch:
@@ -59,7 +60,6 @@ class Bench:
     @cached_property
     def lewm(self) -> object:
         """LeWM, trained on the run's own dataset for as long as the run was."""
-        from benchmarks.control_lewm import Plannable
         from benchmarks.peers.lewm import LeWM
 
         source, seconds = self.model.description.source, self.arguments.peer_seconds
@@ -77,7 +77,7 @@ class Bench:
                 )
                 with atomic(path) as partial:
                     jobs.train(job, data)[-1][1].save(partial)
-            return Plannable(LeWM.load(path), data)
+            return measured(LeWM.load(path), data)
 
     def agent(self, seeds: range, latent: bool) -> Figures:
         """On latent states it stops after a set number of steps. On frames it uses all its time."""
@@ -133,6 +133,11 @@ def rows(results: dict[str, Figures]) -> Iterator[tuple[str, str, str, bool | No
         poles = results["poles"][name]
         found = f"{', '.join(poles['poles'])}; off by {poles['percent']:.2g}%"
         yield f"Poles, {name}", "3%", found, poles["percent"] < 3
+    if figures := results.get("other_mass"):
+        found = (
+            "planner {planner:.2g}°, LQR {lqr:.2g}°; {planner_without:.2g}° with no load estimate"
+        )
+        yield "30% more or less mass: worst error after 8 s", "", found.format(**figures), None
     if figures := results.get("dropped_frames"):
         error, inside = figures["mean_error"], figures["percent_inside"]
         yield "Half the frames dropped: mean angle error", "0.3°", f"{error:.2g}°", error < 0.3

@@ -22,16 +22,17 @@ def degrees_off(theta: Any, target: Any) -> Any:
 
 
 def _episode(
-    controller: Any, seed: int, start: float, steps: int
+    controller: Any, seed: int, start: float, steps: int, mass_factor: float = 1.0
 ) -> tuple[list[float], list[float]]:
-    """The angle after each step, and the milliseconds from each frame to its action."""
+    """The angle after each step, and the processor's milliseconds from each frame to its action."""
     env = gym.make(PENDULUM)
     frame, _ = env.reset(seed=seed, options={"theta": start})
+    env.unwrapped.mass *= mass_factor
     angles, milliseconds = [], []
     for _ in range(steps):
-        began = time.perf_counter()
+        began = time.process_time()
         action = controller.act(frame)
-        milliseconds.append(1000 * (time.perf_counter() - began))
+        milliseconds.append(1000 * (time.process_time() - began))
         frame, *_, info = env.step(action)
         angles.append(info["theta"])
     return angles, milliseconds
@@ -49,27 +50,25 @@ def _summary(errors: Sequence[Any], times: Sequence[Any], settled: int, limit: f
     }
 
 
-def reach(model: Any, seeds: range, **settings: Any) -> Figures:
+def reach(model: Any, seeds: range, kind: Any = latent_ssm.Planner, **settings: Any) -> Figures:
     """From rest at any angle to a goal image. Every tenth goal is upright."""
     errors, times = [], []
     for seed in seeds:
         start, goal = np.random.default_rng(seed).uniform(-np.pi, np.pi, 2)
         goal = goal if seed % 10 else np.pi
-        planner = latent_ssm.Planner(model, pendulum_env.draw(goal, 64), seed=seed, **settings)
+        planner = kind(model, pendulum_env.draw(goal, 64), seed=seed, **settings)
         angles, milliseconds = _episode(planner, seed, start, 50)
         errors.append(degrees_off(angles, goal))
         times.append(milliseconds)
     return _summary(errors, times, 30, 1.0)
 
 
-def swing_up(model: Any, seeds: range, **settings: Any) -> Figures:
+def swing_up(model: Any, seeds: range, kind: Any = latent_ssm.Planner, **settings: Any) -> Figures:
     """From rest within 0.1 rad of hanging. It must be up from 15 s to 17 s."""
     errors, times = [], []
     upright = pendulum_env.draw(np.pi, 64)
     for seed in seeds:
-        planner = latent_ssm.Planner(
-            model, upright, -WEAK_ACTION, WEAK_ACTION, seed=seed, **settings
-        )
+        planner = kind(model, upright, -WEAK_ACTION, WEAK_ACTION, seed=seed, **settings)
         start = np.random.default_rng(seed).uniform(-0.1, 0.1)
         angles, milliseconds = _episode(planner, seed, start, 170)
         errors.append(degrees_off(angles, np.pi))
@@ -88,6 +87,23 @@ def lqr(model: Any, seeds: range) -> Figures:
         errors.append(degrees_off(angles, np.pi))
         times.append(milliseconds)
     return _summary(errors, times, 30, 1.0)
+
+
+def other_mass(model: Any, seeds: range) -> Figures:
+    """Hold any angle from 0.3 rad away, with 30% more or less mass: the worst error after 8 s."""
+    worst = {"planner": 0.0, "lqr": 0.0, "planner_without": 0.0}
+    for seed in seeds:
+        goal = np.random.default_rng(seed).uniform(-np.pi, np.pi)
+        picture = pendulum_env.draw(goal, 64)
+        controllers = {
+            "planner": latent_ssm.Planner(model, picture, seed=seed),
+            "lqr": latent_ssm.LQR(model, picture),
+            "planner_without": latent_ssm.Planner(model, picture, load_seconds=np.inf, seed=seed),
+        }
+        for name, controller in controllers.items():
+            angles, _ = _episode(controller, seed, goal + 0.3, 100, 1.3 if seed % 2 else 0.7)
+            worst[name] = max(worst[name], float(degrees_off(angles[80:], goal).max()))
+    return worst
 
 
 def poles(model: Any, seeds: range) -> Figures:

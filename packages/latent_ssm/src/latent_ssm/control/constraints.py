@@ -15,7 +15,7 @@ from latent_ssm.model.api import LatentSSM
 from latent_ssm.model.arguments import Values
 
 EXCESS_PRICE = 300.0  # of a squared excess, where a squared error of the same size costs 1
-NOTICEABLE = 0.02  # of an output's spread: about 0.5% of its range
+NOTICEABLE = 0.04  # of an output's spread: about 1% of its range, and more than noise adds
 
 
 class Limits:
