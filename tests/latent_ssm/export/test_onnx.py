@@ -11,6 +11,7 @@ import latent_ssm
 from latent_ssm.cli.export import export_command
 
 onnxruntime = pytest.importorskip("onnxruntime")
+onnx = pytest.importorskip("onnx")
 pytest.importorskip("onnxscript")
 
 EXAMPLE = Path(__file__).parents[3] / "examples" / "run_onnx.py"
@@ -69,3 +70,18 @@ def test_the_example_forecasts_without_torch(exported, tmp_path):
 def test_the_files_name_no_folder_of_this_machine(exported):
     package = str(Path(latent_ssm.__file__).parent).encode()
     assert not any(package in file.read_bytes() for file in exported[1].iterdir())
+
+
+def test_the_outputs_keep_angles_stops_and_the_digits_of_float64(stored, tmp_path):
+    model, past, actions, _ = stored("stride_angle_stop")
+    latent_ssm.export_onnx(model, tmp_path)
+    about = json.loads((tmp_path / "model.json").read_text())
+    assert about["opset"] == onnx.load(tmp_path / "output.onnx").opset_import[0].version
+    state = model.encode(past, actions)
+    session = onnxruntime.InferenceSession(tmp_path / "output.onnx")
+    (sensors,) = session.run(["sensors"], {"state": state, "action": np.float32(actions[:, 0])})
+    np.testing.assert_allclose(sensors, model.decode(state), rtol=0, atol=1e-3)
+    far = about["sensors"]["y2"]
+    assert np.float64(state[:, far["index"]]) * far["scale"] + far["mean"] == pytest.approx(
+        sensors[:, 2], abs=1e-5
+    )

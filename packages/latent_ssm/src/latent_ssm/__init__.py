@@ -17,6 +17,8 @@ _MODULES = {
     "Trajectories": "data.trajectories",
     "analyse": "control.analysis",
     "equilibrium": "control.equilibria",
+    "export_c": "export.c",
+    "export_casadi": "export.casadi",
     "export_onnx": "export.onnx",
     "evaluate": "evaluation.run",
     "forecast": "evaluation.forecast",

@@ -1,116 +1,89 @@
-"""Write a model as two ONNX files, which run without torch."""
+"""Write a model as ONNX files, which run without torch."""
 
-import copy
+import gc
 import json
 import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from latent_ssm.errors import LatentSSMError, import_extra
-from latent_ssm.files import Purpose, StrPath, check_replaceable, write_files
+from latent_ssm.export import graphs
+from latent_ssm.export.graphs import MANIFEST, Graph, Named
+from latent_ssm.files import Json, Purpose, StrPath, write_files
 from latent_ssm.model.api import LatentSSM
-from latent_ssm.model.solvers import FIXED_STEP
 
-ENCODER, STEP, MANIFEST = "encoder.onnx", "step.onnx", "model.json"
-TOLERANCE = 1e-4
-ADAPTIVE_SUBSTEPS = 8  # a graph holds fixed steps only, so these stand in for an adaptive solver
-TRACED_BATCH, CHECKED_BATCH = 2, 3
+GRAPHS = {"encoder.onnx": graphs.encoder, "step.onnx": graphs.step, "output.onnx": graphs.output}
+OPSET = 20
+TRACED_BATCH = 2
 
 
-class _Graph(nn.Module):
-    def __init__(self, model: LatentSSM) -> None:
+class _Module(nn.Module):
+    def __init__(self, model: LatentSSM, graph: Graph) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.readout, self.graph = model, model.readout, graph
 
-    def vectors(self, given: tuple[Tensor, ...], dts: Tensor) -> Tensor:
-        """Actions as the network takes them. `given` is empty if the model has no inputs."""
-        actions = self.model.description.actions
-        if not given:
-            return dts.new_zeros(*dts.shape, 0)
-        if actions.discrete:
-            return (given[0][..., None] == torch.arange(actions.size)).float()
-        return given[0]
+    def forward(self, *given: Tensor) -> tuple[Tensor, ...]:
+        named = dict(zip(self.graph.example, given, strict=True))
+        return tuple(self.graph.function(named).values())
 
 
-class _Encoder(_Graph):
-    def forward(self, *given: Tensor) -> Tensor:
-        count, dts = len(self.model.description.streams), given[-1]
-        return self.model.infer(given[:count], self.vectors(given[count:-1], dts), dts)
-
-
-class _Step(_Graph):
-    def forward(self, *given: Tensor) -> Tensor:
-        model, state, dt = self.model, given[0], given[-1]
-        drive = model.drive(self.vectors(given[1:-1], dt))
-        if model.spec.solver in (*FIXED_STEP, "discrete"):
-            return model.advance(state, drive, dt)
-        return model.advance(state, drive, dt, ADAPTIVE_SUBSTEPS, "rk4")
-
-
-def _example_inputs(model: LatentSSM, batch: int) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """Inputs of the usual size for the encoder and for the step, by name."""
-    description, generator = model.description, torch.Generator().manual_seed(batch)
-    rows = torch.randint(len(model.samples["states"]), (batch, model.history), generator=generator)
-    states, actions = model.samples["states"][rows[:, 0]], model.samples["actions"][rows]
-    encoder = {}
-    for index, stream in enumerate(description.streams):
-        if model.can_decode:
-            decoded = model.decode(states)
-            values = decoded[stream.name] if description.named else decoded
-        elif stream.kind == "image":
-            values = torch.rand(batch, *stream.shape, generator=generator)
-            values = (255 * values).byte() if stream.dtype == "uint8" else values
-        else:
-            noise = torch.randn(batch, *stream.shape, generator=generator)
-            values = noise.to(getattr(torch, stream.dtype))
-        name = f"observations_{index}" if description.named else "observations"
-        encoder[name] = values[:, None].repeat_interleave(model.history, 1)
-    step = {"state": states}
-    if description.actions.size:
-        actions = actions.argmax(-1) if description.actions.discrete else actions
-        encoder["actions"], step["action"] = actions[:, 1:].clone(), actions[:, 0].clone()
-    encoder["dts"] = torch.full((batch, model.history - 1), model.dt)
-    step["dt"] = torch.full((batch,), model.dt)
-    return encoder, step
-
-
-def _sensors(model: LatentSSM) -> dict[str, dict[str, Any]]:
-    """For each sensor that does not wrap: reading = state[index] * scale + mean."""
-    sensors = model.sensors().items()
-    return {x.name: {"index": index, "scale": x.scale, "mean": x.mean} for index, x in sensors}
+def _sensors(model: LatentSSM) -> Json:
+    """`sensors`, if each that does not wrap is `state[index] * scale + mean`. Else nothing."""
+    states = torch.randn(2, model.state_size, generator=torch.Generator().manual_seed(0))
+    codes, found = model.output(states, model.samples["actions"][[0, -1]]), {}
+    for coordinate, sensor in model.sensors().items():
+        same = (states == codes[:, coordinate, None]).all(0).nonzero()
+        if not len(same):
+            return {}
+        found[sensor.name] = {"index": int(same[0]), "scale": sensor.scale, "mean": sensor.mean}
+    return {"sensors": found}
 
 
 @contextmanager
-def _quietly() -> Iterator[None]:
-    """The exporter warns of torchvision's operators, and of its own internals."""
-    previous = logging.root.manager.disable
+def _exporting() -> Iterator[None]:
+    """The exporter warns of its internals, and makes so many objects that collecting is slow."""
+    previous, collecting = logging.root.manager.disable, gc.isenabled()
     logging.disable(logging.WARNING)
+    gc.disable()
     try:
         with warnings.catch_warnings(action="ignore"):
             yield
     finally:
         logging.disable(previous)
+        if collecting:
+            gc.enable()
 
 
-def _convert(graph: nn.Module, example: dict[str, Tensor], output: str) -> bytes:
+def _narrow_arctangents(graph: Any) -> None:
+    """ONNX Runtime's Atan takes float32 alone, and labels are float64."""
+    from onnx import TensorProto
+    from onnx.helper import make_node
+
+    for index, node in reversed(list(enumerate(graph.node))):
+        if node.op_type == "Atan":
+            (slope,), (angle,) = node.input, node.output
+            node.input[0], node.output[0] = given, found = f"{angle}_of", f"{angle}_float32"
+            graph.node.insert(index + 1, make_node("CastLike", [found, slope], [angle]))
+            graph.node.insert(index, make_node("Cast", [slope], [given], to=TensorProto.FLOAT))
+
+
+def _convert(model: LatentSSM, graph: Graph, outputs: list[str]) -> bytes:
     batch = torch.export.Dim("batch")
     try:
-        with _quietly():
-            program = torch.onnx.export(
-                graph.eval(),
-                tuple(example.values()),
-                input_names=list(example),
-                output_names=[output],
-                dynamic_shapes=(tuple({0: batch} for _ in example),),
-                verbose=False,
-            )
+        program = torch.onnx.export(
+            _Module(model, graph).eval(),
+            tuple(values[:TRACED_BATCH].clone() for values in graph.example.values()),
+            input_names=list(graph.example),
+            output_names=outputs,
+            opset_version=OPSET,
+            dynamic_shapes=(tuple({0: batch} for _ in graph.example),),
+            verbose=False,
+        )
     except torch.onnx.OnnxExporterError as error:
         cause = str(error.__cause__ or error).strip().splitlines()[0]
         raise LatentSSMError(f"This model cannot be written as ONNX: {cause}") from error
@@ -118,60 +91,42 @@ def _convert(graph: nn.Module, example: dict[str, Tensor], output: str) -> bytes
     proto = program.model_proto
     for node in proto.graph.node:
         del node.metadata_props[:]  # stack traces, which name this machine's folders
+    _narrow_arctangents(proto.graph)
     return bytes(proto.SerializeToString())
 
 
+def _signature(tensors: Named) -> Json:
+    return {
+        key: {"shape": ["batch", *values.shape[1:]], "dtype": str(values.numpy().dtype)}
+        for key, values in tensors.items()
+    }
+
+
 @torch.no_grad()
+@_exporting()
 def export_onnx(model: LatentSSM, folder: StrPath) -> dict[str, float]:
-    """Write encoder.onnx, step.onnx and model.json, after checking them against torch.
+    """Write encoder.onnx, step.onnx, output.onnx and model.json, after checking against torch.
 
     Returns the largest difference found for each graph.
     """
     import_extra("onnxscript", "onnx")
     runtime = import_extra("onnxruntime", "onnx")
-    if Path(folder).exists() and not Path(folder).is_dir():
-        raise LatentSSMError(f"{folder} is a file; expected a folder for the ONNX files.")
-    for name in (MANIFEST, ENCODER, STEP):
-        check_replaceable(Path(folder) / name, Purpose.EXPORT)
-    model = copy.deepcopy(model).cpu().eval()
-    files, differences, signatures = {}, {}, {}
-    for (name, graph, output), traced, checked in zip(
-        ((ENCODER, _Encoder(model), "state"), (STEP, _Step(model), "next_state")),
-        _example_inputs(model, TRACED_BATCH),
-        _example_inputs(model, CHECKED_BATCH),
-        strict=True,
-    ):
-        files[name] = _convert(graph, traced, output)
+    model = graphs.exportable(model, folder, (MANIFEST, *GRAPHS))
+    files, differences, inputs, outputs = {}, {}, {}, {}
+    for name, make in GRAPHS.items():
+        graph = make(model)
+        expected = graph.function(graph.example)
+        files[name] = _convert(model, graph, list(expected))
         session = runtime.InferenceSession(files[name], providers=["CPUExecutionProvider"])
         if any(isinstance(given.shape[0], int) for given in session.get_inputs()):
             raise LatentSSMError(
-                f"{name} would take one batch size only. In an encoder of your own, use "
+                f"{name} would take one batch size only. In a module of your own, use "
                 "x.shape[0] in place of len(x), and do not branch on it."
             )
-        feed = {key: values.numpy() for key, values in checked.items()}
-        expected = graph(*checked.values()).numpy()
-        differences[name] = float(np.abs(session.run(None, feed)[0] - expected).max())
-        if not differences[name] <= TOLERANCE * max(1, np.abs(expected).max()):
-            raise LatentSSMError(
-                f"{name} differs from torch by {differences[name]:.2g}; expected at most "
-                f"{TOLERANCE:g}. Nothing was written."
-            )
-        signatures[name] = {
-            key: {"shape": ["batch", *values.shape[1:]], "dtype": str(values.dtype)}
-            for key, values in feed.items()
-        }
-    manifest = {
-        "history": model.history,
-        "state_size": model.state_size,
-        "dt": model.dt,
-        "longest_dt": model.timing.stride_dt,
-        "action_low": model.action_low.tolist(),
-        "action_high": model.action_high.tolist(),
-        "inputs": signatures,
-        "sensors": _sensors(model),
-        "description": model.description.model_dump(mode="json"),
-    }
-    write_files(
-        folder, {MANIFEST: json.dumps(manifest, indent=1).encode(), **files}, Purpose.EXPORT
-    )
+        found = session.run(None, {key: x.numpy() for key, x in graph.example.items()})
+        differences[name] = graphs.check(name, dict(zip(expected, found, strict=True)), expected)
+        inputs[name], outputs[name] = _signature(graph.example), _signature(expected)
+    about = {"opset": OPSET, "inputs": inputs, "outputs": outputs} | _sensors(model)
+    manifest = json.dumps(graphs.manifest(model) | about, indent=1).encode()
+    write_files(folder, {MANIFEST: manifest, **files}, Purpose.EXPORT)
     return differences

@@ -1,0 +1,43 @@
+import json
+
+import numpy as np
+import pytest
+
+import latent_ssm
+
+casadi = pytest.importorskip("casadi")
+pytestmark = pytest.mark.filterwarnings("ignore::latent_ssm.ExtrapolationWarning")
+
+
+def load(folder, *names):
+    return [casadi.Function.load(str(folder / f"{name}.casadi")) for name in names]
+
+
+def test_the_ode_is_per_second_and_has_the_models_jacobians(stored, tmp_path):
+    model, past, actions, future = stored("stride_angle_stop")
+    latent_ssm.export_casadi(model, tmp_path)
+    encoder, ode, output = load(tmp_path, "encoder", "ode", "output")
+    state, action = encoder(past[0].T, actions[0].T), future[0, 0]
+    x, u = casadi.SX.sym("x", model.state_size), casadi.SX.sym("u")
+    rate = ode(x, u)
+    jacobians = casadi.Function("j", [x, u], [casadi.jacobian(rate, x), casadi.jacobian(rate, u)])
+    expected = model.linearize(model.encode(past, actions)[0], action)
+    for found, matrix in zip(jacobians(state, action), expected, strict=True):
+        np.testing.assert_allclose(found.full(), matrix, atol=1e-3)
+    flow = casadi.integrator("flow", "rk", {"x": x, "u": u, "ode": rate}, 0, model.dt)
+    sensors = output(state=flow(x0=state, u=action)["xf"], action=action)["sensors"]
+    forecast = model.predict(past, actions, future)[0, 0]
+    np.testing.assert_allclose(sensors.full().ravel(), forecast, rtol=0, atol=1e-2)
+
+
+def test_a_model_leaves_out_what_it_lacks_and_no_older_file_stands_in(stored, tmp_path):
+    latent_ssm.export_casadi(stored("paper_sensors")[0], tmp_path)
+    assert not (tmp_path / "ode.casadi").exists()
+    assert (tmp_path / "encoder.casadi").exists()
+    model, past, actions, future = stored("paper_camera")
+    latent_ssm.export_casadi(model, tmp_path)
+    assert not (tmp_path / "encoder.casadi").exists()
+    state, (step,) = model.encode(past, actions), load(tmp_path, "step")
+    expected = model.rollout(state, future)[0, 0]
+    np.testing.assert_allclose(step(state[0], future[0, 0]).full().ravel(), expected, atol=1e-4)
+    assert json.loads((tmp_path / "model.json").read_text())["state_size"] == model.state_size
