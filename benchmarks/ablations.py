@@ -1,4 +1,7 @@
-"""Test the paper's claims on its preset, and our additions on the default, at equal step counts."""
+"""Test the paper's claims on its preset, and our additions on the default, at equal step counts.
+
+They guide the design, so they are scored on the tuning episodes.
+"""
 
 import argparse
 import statistics
@@ -110,12 +113,15 @@ def main() -> None:
     for study in arguments.studies:
         systems, variants, shared, horizon = STUDIES[study]
         steps = arguments.paper_steps if study == "paper" else arguments.default_steps
-        cells = {("hold still", system): [Job(system, "hold-still")] for system in systems}
+        cells = {
+            ("hold still", system): [Job(system, "hold-still", group="tuning")]
+            for system in systems
+        }
         for name, changes in variants.items():
             settings = shared | changes | {"steps": steps, "minutes": None}
             for system in systems:
                 cells[name, system] = [
-                    Job(system, OURS, s, settings=settings) for s in arguments.seeds
+                    Job(system, OURS, s, group="tuning", settings=settings) for s in arguments.seeds
                 ]
         lines = [
             f"| Error at {horizon} | {' | '.join(systems)} |",

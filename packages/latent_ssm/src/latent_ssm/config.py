@@ -145,6 +145,7 @@ class Config(Settings):
     feedthrough: bool | None = None
     dead_time: float | None = Field(default=None, ge=0)  # seconds
     integrators: tuple[str, ...] | None = None  # the sensors on whose level nothing depends
+    remainder: bool = False  # whether a network is added to the user's physics
     angles: dict[str, Weight] = {}  # a sensor's period, or 0 if it does not wrap
     stops: dict[str, Stops] = {}
     precision: Literal["float32", "float64"] | None = None  # of sensors and inputs

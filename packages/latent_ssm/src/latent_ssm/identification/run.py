@@ -11,6 +11,7 @@ from latent_ssm.config import Config
 from latent_ssm.data.trajectories import Trajectories
 from latent_ssm.errors import ConfigError
 from latent_ssm.identification import channels, dynamics, race, timescales
+from latent_ssm.identification.physics import with_physics
 from latent_ssm.identification.structure import find_structure
 from latent_ssm.model.calibration import Standardise
 from latent_ssm.model.encoders.base import ENCODERS, Survey
@@ -30,8 +31,11 @@ def choose_spec(
     config: Config,
     own_encoders: Mapping[int, nn.Module],
     trials: race.Trials,
+    physics: nn.Module | None = None,
 ) -> Spec:
     """A window of training or validation takes at most `longest_window` observations."""
+    if physics is None and (config.remainder or config.field == "physics"):
+        raise ConfigError("These settings are for equations of your own: pass physics=... too.")
     most = SURVEY_FRAMES if training.description.has_camera else SURVEY_READINGS
     sample = sample_stretches(training, most, most // 8, [config.seed])
     vectors = action_vectors(training, training.window_starts(2))
@@ -59,7 +63,7 @@ def choose_spec(
 
     codes = torch.cat([survey.codes for survey in surveys], 1)
     pace = timescales.choose_timing(config, codes.numpy(), sample, longest_window)
-    races = race.enters(config, all(part.kind == "sensors" for part in parts))
+    races = physics is None and race.enters(config, all(part.kind == "sensors" for part in parts))
     usual = config.model_copy(update={"field": "structured"}) if races else config
     motion = dynamics.choose_dynamics(usual, parts, codes, sample, training.steps, pace, actions)
     guesses = sensors.guesses + [guess for survey in surveys for guess in survey.guesses]
@@ -81,7 +85,9 @@ def choose_spec(
         calibration=_arrays(calibration),
         anchors=_arrays(anchors),
     )
-    if races:
+    if physics is not None:
+        spec = with_physics(spec, physics, sample, longest_window, trials)
+    elif races:
         inputs = actions(action_vectors(sample, sample.rows)).double().numpy()
         structure = find_structure(config, sample, codes.double().numpy(), inputs, longest_window)
         spec = race.Race(spec, structure, trials).run()

@@ -18,6 +18,7 @@ from latent_ssm.model.arguments import Values
 from latent_ssm.model.devices import full_precision
 from latent_ssm.model.extrapolation import beyond_data
 from latent_ssm.model.jacobians import with_jacobians
+from latent_ssm.model.layouts.physical import PhysicalLayout
 from latent_ssm.model.network import Keywords, Network
 from latent_ssm.model.readout import Readout
 from latent_ssm.model.spec import Spec
@@ -274,6 +275,14 @@ class LatentSSM(Network):
             values = self.readout(self._states(states).cpu())
         labels = self.description.labels
         return {label.name: _like(states, values[..., i]) for i, label in enumerate(labels)}
+
+    def read_physics(self, states: Values) -> Values:
+        """States [..., D] as the user's own equations have them, in their units."""
+        if not isinstance(self.layout, PhysicalLayout):
+            raise LatentSSMError("This model was not trained with physics=..., so it has no units.")
+        return _like(
+            states, self.layout.equations.states.inverse(self._states(states).to(self.device))
+        )
 
     def linearize(self, state: Values, action: Values = None) -> tuple[Values, Values]:
         """A = ∂f/∂s [D, D] and B = ∂f/∂u [D, m], per second. Batches give batches."""

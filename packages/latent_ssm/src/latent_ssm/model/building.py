@@ -34,7 +34,11 @@ def build(spec: Spec, encoder: Encoders = None, physics: nn.Module | None = None
     custom = {part.streams[0]: n for n, part in enumerate(spec.encoders) if part.kind == "custom"}
     for keyword, needed, right in (
         ("encoder", bool(custom), custom.keys() == given.keys()),
-        ("physics", spec.field.kind == "physics", (spec.field.kind == "physics") == bool(physics)),
+        (
+            "physics",
+            spec.field.kind == "physics",
+            (spec.field.kind == "physics") == (physics is not None),
+        ),
     ):
         if not right:
             raise RunError(
@@ -43,8 +47,9 @@ def build(spec: Spec, encoder: Encoders = None, physics: nn.Module | None = None
                 else f"This model has no {keyword} of your own: leave out `{keyword}`."
             )
     own = {f"encoders.{custom[stream]}": {"module": module} for stream, module in given.items()}
+    own |= {} if physics is None else {"layout": {"module": physics}}
     with seeded(spec.config.seed):
-        model = LatentSSM(spec, own | ({"field": {"module": physics}} if physics else {}))
+        model = LatentSSM(spec, own)
     start = {name: torch.from_numpy(values) for name, values in spec.calibration.items()}
     unknown = model.load_state_dict(start, strict=False).unexpected_keys
     assert not unknown, f"the calibration has values for no tensor: {unknown}"

@@ -57,12 +57,9 @@ class Network(nn.Module):
             )
             for number, part in enumerate(spec.encoders)
         )
-        self.layout = LAYOUTS[spec.layout.kind](spec, **spec.layout.settings)  # type: ignore[arg-type]
-        self.field = FIELDS[spec.field.kind](
-            self.layout,
-            **spec.field.settings,  # type: ignore[arg-type]
-            **own.get("field", {}),  # type: ignore[arg-type]
-        )
+        keywords = spec.layout.settings | dict(own.get("layout", {}))
+        self.layout = LAYOUTS[spec.layout.kind](spec, **keywords)  # type: ignore[arg-type]
+        self.field = FIELDS[spec.field.kind](self.layout, **spec.field.settings)  # type: ignore[arg-type]
         edges = accumulate((part.coordinates for part in spec.encoders), initial=0)
         self.code_slices = [slice(*ends) for ends in pairwise(edges)]  # for each encoder
         self._encoder_of = {i: n for n, part in enumerate(spec.encoders) for i in part.streams}

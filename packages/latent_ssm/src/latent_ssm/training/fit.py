@@ -11,11 +11,13 @@ from latent_ssm.data.trajectories import Trajectories
 from latent_ssm.errors import ConfigError
 from latent_ssm.model.api import LatentSSM
 from latent_ssm.model.devices import pick_device, seeded
+from latent_ssm.model.layouts.physical import PhysicalLayout
 from latent_ssm.training.checkpoints import Checkpoint
 from latent_ssm.training.feed import Split, feeds_for, split
 from latent_ssm.training.finishing import FINE_TUNING_RATE, finish
 from latent_ssm.training.loop import Trainer
 from latent_ssm.training.session import Session, session_for
+from latent_ssm.training.uncertainty import estimates
 
 
 def fit(
@@ -101,6 +103,8 @@ def fit_in(
         "fine_tuned": tuning,
         "curves": at.curves,
     }
+    if isinstance(model.layout, PhysicalLayout):
+        model.metrics["physics"] = estimates(model, model.layout.equations, feeds[0])
     if trainer.stopped:
         session.reporter.say(f"Training ended early because {trainer.stopped}.")
     return model.for_use()

@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 
+from torch import nn
+
 from latent_ssm.config import Config
 from latent_ssm.data import splits
 from latent_ssm.data.trajectories import Trajectories
@@ -28,6 +30,7 @@ def train(
     *,
     start: LatentSSM | None = None,
     encoder: Encoders = None,
+    physics: nn.Module | None = None,
     out: StrPath | None = None,
     resume: bool = False,
     overwrite: bool = False,
@@ -39,20 +42,23 @@ def train(
     With `out`, the run is checkpointed and saved in that folder, and `resume` continues it.
     Ctrl-C ends training early and returns the best model so far. `start` is a trained model, a
     copy of which is adapted to `data`. `encoder` is the user's own module from a batch of
-    observations to features, or a dict of them by stream. `data_files` is noted in the run, for
-    commands that are later given no data.
+    observations to features, or a dict of them by stream. `physics` is their own
+    module from a state and inputs to rates. `data_files` is noted in the run, for commands that
+    are later given no data.
     """
     folder = None if out is None else Path(out)
-    _check_arguments(data, config, start, encoder, folder, resume, overwrite)
+    _check_arguments(
+        data, config, start, (encoder, physics) != (None, None), folder, resume, overwrite
+    )
     writes = folder is not None and os.environ.get("RANK", "0") == "0"
     with storage.claimed(folder) if folder and writes else nullcontext():
         checkpoint = read_checkpoint(folder) if folder and resume else None
         model: LatentSSM | None = None
         if checkpoint is not None:
-            model = restore(checkpoint.model, encoder)
+            model = restore(checkpoint.model, encoder, physics)
             config = _same_job(model, is_trained(model), data, config, folder)
         elif folder and resume and storage.has_model(folder):
-            model = load(folder, encoder)
+            model = load(folder, encoder, physics=physics)
             _same_job(model, bool(model.metrics.get("fine_tuned")), data, config, folder)
             return model
         elif folder and not overwrite:
@@ -62,7 +68,10 @@ def train(
         config = config or Config()
         own = encoders_by_stream(encoder, data.description).values()
         with session_for(config, progress, folder, own) as session:
-            model = model or build(identify_in(session, data, config, encoder), encoder)
+            if model is None:
+                model = build(
+                    identify_in(session, data, config, encoder, physics), encoder, physics
+                )
             files = tuple(str(Path(file).resolve()) for file in data_files)
             model.revise(data_files=files or (model.spec.data_files if checkpoint else ()))
             fit_in(session, model, data, config, folder, checkpoint)
@@ -75,7 +84,7 @@ def _check_arguments(
     data: Trajectories,
     config: Config | None,
     start: LatentSSM | None,
-    encoder: Encoders,
+    own_parts: bool,
     folder: Path | None,
     resume: bool,
     overwrite: bool,
@@ -90,8 +99,10 @@ def _check_arguments(
         raise ConfigError("Give either resume or overwrite, not both.")
     if start is not None and not isinstance(start, LatentSSM):
         raise ConfigError(f"start is a {type(start).__name__}; expected a model, from load.")
-    if start is not None and encoder is not None and not resume:
-        raise ConfigError("The model in `start` brings its own parts: leave out `encoder`.")
+    if start is not None and own_parts and not resume:
+        raise ConfigError(
+            "The model in `start` brings its own parts: leave out encoder and physics."
+        )
 
 
 def _refuse_a_run(folder: Path) -> None:

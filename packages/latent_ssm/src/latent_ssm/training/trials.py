@@ -92,6 +92,7 @@ class BriefFits:
     session: Session
     encoders: Mapping[str, nn.Module]
     config: Config
+    physics: nn.Module | None
 
     def _fitted(self, spec: Spec, parts: Split, share: float, most_steps: int | None) -> LatentSSM:
         config = spec.config
@@ -100,9 +101,8 @@ class BriefFits:
             "minutes": config.minutes and share / self.folds * config.minutes,
             "steps": min((steps for steps in limits if steps is not None), default=None),
         }
-        model = build(
-            spec.model_copy(update={"config": config.model_copy(update=budget)}), self.encoders
-        )
+        brief = spec.model_copy(update={"config": config.model_copy(update=budget)})
+        model = build(brief, self.encoders, self.physics)
         model.to(pick_device(config.device, spec.needs_float64))
         quiet = replace(self.session, started=time.monotonic(), reporter=Reporter(False, None))
         stages = [stage for stage in spec.stages if "decoder" not in stage.trains]
@@ -145,7 +145,13 @@ class BriefFits:
         self.session.reporter.say(message)
 
 
-def identify_in(session: Session, data: Trajectories, config: Config, encoder: Encoders) -> Spec:
+def identify_in(
+    session: Session,
+    data: Trajectories,
+    config: Config,
+    encoder: Encoders,
+    physics: nn.Module | None,
+) -> Spec:
     parts, own = split(data, config), encoders_by_stream(encoder, data.description)
     named = {data.description.streams[index].name: module for index, module in own.items()}
     window, judged, whole = min(map(longest_window, parts)), [parts], split_at_gaps(data)
@@ -153,9 +159,9 @@ def identify_in(session: Session, data: Trajectories, config: Config, encoder: E
         folds = _folds(whole.select(whole.spans[whole.lengths >= window]))
         if all(len(part) and longest_window(part) >= window for fold in folds for part in fold):
             judged = folds
-    trials = BriefFits(judged, np.sort(whole.spans[:, 0]), session, named, config)
+    trials = BriefFits(judged, np.sort(whole.spans[:, 0]), session, named, config, physics)
     with seeded(config.seed):
-        return choose_spec(parts.training, window, config, own, trials)
+        return choose_spec(parts.training, window, config, own, trials, physics)
 
 
 def identify(
@@ -163,9 +169,10 @@ def identify(
     config: Config | None = None,
     *,
     encoder: Encoders = None,
+    physics: nn.Module | None = None,
     progress: bool = True,
 ) -> Spec:
     """Look at the training split of `data`, and describe the model that suits it."""
     config = config or Config()
     with session_for(config, progress) as session:
-        return identify_in(session, data, config, encoder)
+        return identify_in(session, data, config, encoder, physics)

@@ -1,3 +1,3 @@
 """The right-hand side of the ODE. Importing a module here registers its field."""
 
-from latent_ssm.model.fields import modal, paper, structured  # noqa: F401
+from latent_ssm.model.fields import modal, paper, physics, structured  # noqa: F401
