@@ -9,7 +9,7 @@ from jax_sysid.models import LinearModel, Model
 
 from latent_ssm import Trajectories
 
-UNITS = 16
+UNITS, PROBE = 16, 40
 GAIN = 0.1  # of the networks, so that a first step does not make the model run away
 LINEAR_SHARE = 0.25  # of the time
 
@@ -25,21 +25,24 @@ def _output(x: Any, u: Any, params: Any) -> Any:
 
 
 def _fit_until(model: Any, records: Any, deadline: float, clock: Callable[[], float]) -> None:
-    """L-BFGS-B takes a count of iterations, so each run is sized by the speed of the last.
+    """L-BFGS-B takes a count of iterations, so two short runs measure how many there is time for.
 
     Its line search often fails at a linear model's minimum, so a few steps of Adam come first.
     """
-    iterations, adam, before = 20, 20, np.inf
-    while iterations >= 20:
+
+    def fit(iterations: int, adam: int = 0) -> float:
         began = clock()
-        model.optimization(adam_eta=1e-4, adam_epochs=adam, lbfgs_epochs=iterations, iprint=-1)
+        options = {"adam_eta": 1e-4, "adam_epochs": adam, "memory": 100, "iprint": -1}
+        model.optimization(lbfgs_epochs=iterations, **options)
         model.fit(*records)
-        stalled = not model.Jopt < (1 - 1e-4) * before
-        if stalled and adam:
-            return
-        adam, before = 50 * stalled, model.Jopt
-        growth = min(1 if stalled else 5, (deadline - clock()) / (clock() - began))
-        iterations = int(iterations * growth)
+        return clock() - began
+
+    fit(1, adam=20)
+    compiling, before = fit(1), np.inf
+    each = max(fit(PROBE) - compiling, 0.01) / PROBE
+    while (left := int((deadline - clock() - compiling) / each)) > PROBE and model.Jopt < before:
+        before = (1 - 1e-4) * model.Jopt
+        fit(left)
 
 
 class JaxSysid:

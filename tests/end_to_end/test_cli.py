@@ -181,11 +181,11 @@ def test_ctrl_c_saves_the_model_and_resume_needs_no_settings(monkeypatch):
     with monkeypatch.context() as patch:
         presses = [signal.SIGINT]
         patch.setattr(Reporter, "update", lambda *_: presses and signal.raise_signal(presses.pop()))
-        stopped = call("train rig.h5 -o stopped --steps 12 --seed 3", status=130)
-    assert latent_ssm.load("stopped").metrics["steps"] < 10
+        stopped = call("train rig.h5 -o stopped --steps 120 --seed 3", status=130)
+    taken = latent_ssm.load("stopped").metrics["steps"]
     call(stopped.stdout.split("latent-ssm ")[-1])
     model = latent_ssm.load("stopped")
-    assert model.metrics["steps"] >= 10
+    assert model.metrics["steps"] > taken
     assert (model.config.seed, model.metrics["stopped_early"]) == (3, None)
 
 

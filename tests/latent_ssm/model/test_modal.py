@@ -8,7 +8,7 @@ from scipy import linalg
 import latent_ssm
 from latent_ssm import Config
 from latent_ssm.model.building import build
-from latent_ssm.model.fields.modal import integrals
+from latent_ssm.model.fields.modal import integrals, interpolated_integrals
 
 BLOCKS = {
     "oscillation": [[-0.01, 3.0], [-3.0, -0.01]],
@@ -19,9 +19,10 @@ BLOCKS = {
 
 
 @pytest.mark.parametrize("block", BLOCKS.values(), ids=BLOCKS)
-def test_integrals_are_those_of_the_matrix_exponential(block):
+@pytest.mark.parametrize("method", [integrals, interpolated_integrals])
+def test_integrals_are_those_of_the_matrix_exponential(block, method):
     dts = torch.tensor([1e-3, 0.4, 1.0])
-    for share, found in zip((0.5, 1), integrals(torch.tensor([block]), dts), strict=True):
+    for share, found in zip((0.5, 1), method(torch.tensor([block]), dts), strict=True):
         for dt, integral in zip(share * dts.numpy(), found[:, 0], strict=True):
             exact = linalg.expm(dt * np.block([[np.array(block), np.eye(2)], [np.zeros((2, 4))]]))
             np.testing.assert_allclose(integral, exact[:2, 2:], rtol=1e-4, atol=1e-5 * dt)

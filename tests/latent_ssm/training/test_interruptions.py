@@ -12,12 +12,13 @@ from latent_ssm import Config
 from latent_ssm.errors import ConfigError, RunError
 from latent_ssm.training import feed, pool
 from latent_ssm.training.feed import Feed
+from latent_ssm.training.optimisers.levenberg_marquardt import LevenbergMarquardt
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals and fork")
 
 
-def fit(data, folder, preset="default", **options):
-    config = Config(preset=preset, steps=60, checkpoint_seconds=0, device="cpu")
+def fit(data, folder, preset="default", field=None, **options):
+    config = Config(preset=preset, field=field, steps=60, checkpoint_seconds=0, device="cpu")
     return latent_ssm.train(data, config, out=folder, progress=False, **options)
 
 
@@ -57,13 +58,32 @@ def test_ctrl_c_leaves_a_usable_model_and_resumes_exactly(
     assert not (tmp_path / "checkpoint.safetensors").exists()
 
 
+@pytest.mark.parametrize("in_the_race", [True, False])
+def test_a_sensor_log_resumes_exactly(spring_log, tmp_path, monkeypatch, in_the_race):
+    config = Config(field="modal", order=2, steps=100, checkpoint_seconds=0, device="cpu")
+    step = LevenbergMarquardt.step
+
+    def step_and_signal(self, schedule):
+        if in_the_race or (schedule.config == config and schedule.at.step == 40):
+            monkeypatch.setattr(LevenbergMarquardt, "step", step)
+            signal.raise_signal(signal.SIGINT)
+        return step(self, schedule)
+
+    unbroken = latent_ssm.train(spring_log, config, progress=False)
+    monkeypatch.setattr(LevenbergMarquardt, "step", step_and_signal)
+    stopped = latent_ssm.train(spring_log, config, out=tmp_path, progress=False)
+    assert stopped.metrics["stopped_early"] == "it was interrupted"
+    assert stopped.spec.findings["cut_short"] == in_the_race
+    assert_same(latent_ssm.train(spring_log, out=tmp_path, resume=True, progress=False), unbroken)
+
+
 def test_sigterm_saves_and_exits_and_only_the_same_job_resumes(spring_log, tmp_path, monkeypatch):
     signal_at(monkeypatch, 5, signal.SIGTERM)
     with pytest.raises(SystemExit, match="143"):
-        fit(spring_log, tmp_path)
+        fit(spring_log, tmp_path, field="mlp")
     assert latent_ssm.load(tmp_path).metrics["steps"] == 6
     with pytest.raises(RunError, match="other data"):
-        fit(spring_log[:30], tmp_path, resume=True)
+        fit(spring_log[:30], tmp_path, field="mlp", resume=True)
     with pytest.raises(ConfigError, match=r"other settings for .*steps"):
         latent_ssm.train(spring_log, Config(steps=7), out=tmp_path, resume=True)
 

@@ -172,6 +172,6 @@ def test_tensorboard_gets_the_curves(spring_log, tmp_path):
     events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
     curves = fit(spring_log, out=tmp_path, tensorboard=True).metrics["curves"]
     logged = (
-        events.EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("loss/forecast")
+        events.EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("loss/simulation")
     )
-    assert [e.value for e in logged] == pytest.approx([p["losses"]["forecast"] for p in curves])
+    assert [e.value for e in logged] == pytest.approx([p["losses"]["simulation"] for p in curves])

@@ -40,7 +40,7 @@ def test_a_fast_log_is_thinned(machines):
     states, actions = machines.simulate(
         machines.spring, 2, episodes=12, steps=6000, dt=1e-3, hold=300
     )
-    model = fit(states[2:, :, :1], actions[2:], dt=1e-3)
+    model = fit(states[2:, :, :1], actions[2:], dt=1e-3, field="mlp")
     assert model.timing.stride > 20
     assert machines.miss(model, states[:2, :, :1], actions[:2], steps=1000) < 0.1
 
@@ -76,8 +76,8 @@ def test_forecasts_stop_where_the_sensor_saturates(machines):
     states, actions = machines.simulate(machines.spring, 2)
     readings = states[..., :1].clip(max=0.6)
     model = fit(readings, actions, steps=20)
-    far = np.outer([100, -100], np.ones(model.state_size))
-    high, low = model.decode(far)[:, 0]
+    far = np.outer([100, -100], model.samples["states"][0])
+    low, high = np.sort(model.decode(far)[:, 0])
     assert high == pytest.approx(0.6)
     assert low < readings.min() - 1
 
@@ -190,7 +190,7 @@ def test_logs_at_two_rates_each_need_their_own_history(machines):
         [u[::k] for u, k in zip(actions, strides, strict=True)],
         times=[np.arange(2001)[::k] * 5e-3 for k in strides],
     )
-    model = latent_ssm.train(data, Config(steps=300, device="cpu"), progress=False)
+    model = latent_ssm.train(data, Config(steps=300, field="mlp", device="cpu"), progress=False)
     fast, slow = (latent_ssm.forecast(model, data, episode=e, steps=10) for e in (0, 11))
     assert slow.times[0] < 2 * fast.times[0] < 4
     table, log, n = slow.table(), data[11], int(slow.rows[0] - data.spans[11, 0]) + 1

@@ -52,6 +52,7 @@ class Stage(Settings):
     learning_rate: float = Field(gt=0)
     substeps: int | None = Field(default=None, ge=1, le=64)  # fewer than the model's, to go faster
     merged: int = Field(default=1, ge=1, le=64)  # steps of a forecast that "lm" takes as one
+    from_rest: bool = False  # whether "lm" takes a quiet start of a log for an equilibrium
     epochs: float | None = Field(default=None, gt=0)  # ends the stage early on a short recording
     optimiser: Optimiser | None = None  # None takes the config's
     # None takes the config's latent losses.
@@ -146,6 +147,7 @@ class Config(Settings):
     dead_time: float | None = Field(default=None, ge=0)  # seconds
     integrators: tuple[str, ...] | None = None  # the sensors on whose level nothing depends
     remainder: bool = False  # whether a network is added to the user's physics
+    from_rest: bool | None = None
     angles: dict[str, Weight] = {}  # a sensor's period, or 0 if it does not wrap
     stops: dict[str, Stops] = {}
     precision: Literal["float32", "float64"] | None = None  # of sensors and inputs

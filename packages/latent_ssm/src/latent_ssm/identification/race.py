@@ -5,27 +5,25 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from latent_ssm.config import Config, Stage
 from latent_ssm.errors import ConfigError
-from latent_ssm.identification import subspace
+from latent_ssm.identification import candidates
+from latent_ssm.identification.candidates import label, plain_spec, weights
 from latent_ssm.identification.starts import NEARLY, SIZES, Start, Starts
 from latent_ssm.identification.structure import SHORT_DELAY, Structure
-from latent_ssm.model.spec import Guess, Part, Spec
+from latent_ssm.model.spec import Spec
 
-WIDTH = 16
-READINGS_PER_STATE = 4  # with which a history is long enough
-HORIZON_STEPS = 12_800  # in the windows of one iteration, at first
 # Shares of the whole budget.
 LINEAR_TRIAL, LINEAR_SEARCH = 0.02, 0.12
-NETWORK_TRIAL, KINEMATIC_TRIAL, FINAL_ROUND = 0.05, 0.08, 0.07
+NETWORK_TRIAL, NETWORK_SEARCH = 0.05, 0.4
+KINEMATIC_TRIAL, FINAL_ROUND = 0.07, 0.07
+LEAST_STEPS = 100  # of a budget in which a network could show anything
 LINEAR_STEPS = 80  # the most for a linear trial
+SECOND_CHANCE = 0.25
+FREE_ORIGIN = 1.5  # the ratio of errors that it is worth
+EXACT = 5e-4  # an error, as a share of the spread, that is near the round-off of a simulation
 LEAST_GAIN = 0.03  # for which a model may be less plain
+READINGS_PER_STATE = 4  # with which a history is long enough
 MOST_WEIGHTS = 3000  # beyond which an iteration takes many seconds
-NAMES = {"linear": "linear", "modal": "linear plus network"}
-HISTORY_RULE = (
-    "The filter reads 20 samples, and any long dead time. It reads 50 if the model has many states "
-    "and forecasts better for it, and at most a third of a short stretch."
-)
 
 
 class Outcome(NamedTuple):
@@ -55,124 +53,35 @@ class Trials(Protocol):
     def say(self, message: str) -> None: ...
 
 
-def _own_settings(config: Config) -> list[str]:
-    """Those that the user gave, and that only a plain model has."""
-    keys = ("order", "feedthrough", "dead_time", "integrators")
-    given = [key for key in keys if getattr(config, key) is not None]
-    return given + ["solver = 'exponential'"] * (config.solver == "exponential")
-
-
-def enters(config: Config, sensors_only: bool) -> bool:
-    """Whether the race runs. A setting that only the kinematic model has asks for that model."""
-    own = _own_settings(config)
-    if config.field in NAMES or own:
-        asked = f"field = {config.field!r}" if config.field in NAMES else own[0]
-        if not sensors_only:
-            raise ConfigError(
-                f"{asked} is for data with sensors alone, and no encoder of your own."
-            )
-        if config.field not in (*NAMES, "structured") or config.hidden_states is not None:
-            raise ConfigError(
-                f"{asked} needs the field 'linear' or 'modal', whose whole state is set by order, "
-                "not by hidden_states."
-            )
-        return True
-    kinematic = (
-        "field",
-        "hidden_states",
-        "stride",
-        "solver",
-        "substeps",
-        "stages",
-        "losses",
-        "optimiser",
-    )
-    usual = Config()
-    return (
-        False  # noqa: SIM223
-        and sensors_only
-        and all(getattr(config, key) == getattr(usual, key) for key in kinematic)
-    )
-
-
-def _size(spec: Spec) -> int:
-    settings = spec.layout.settings
-    return int(settings.get("size") or 2 * spec.coordinates + settings["hidden"])  # type: ignore[arg-type, operator]
-
-
-def _name(spec: Spec) -> str:
-    free = ", with integrators" * bool(spec.layout.settings.get("integrators"))
-    return f"{NAMES.get(spec.field.kind, 'kinematic')}{free}"
-
-
 class Race:
     def __init__(self, kinematic: Spec, structure: Structure, trials: Trials) -> None:
         self.kinematic, self.structure, self.trials = kinematic, structure, trials
-        self.config = config = kinematic.config
-        self.starts = Starts(structure)
-        self.open = config.field == "structured" and not _own_settings(config)
-        self.lead = max(
-            structure.histories[-1] * structure.timing.stride, kinematic.timing.history * self.open
-        )
-        self.results: dict[tuple[str, int], float] = {}
+        self.config, self.starts = kinematic.config, Starts(structure)
+        self.open = not candidates.plain_settings(self.config)  # to the kinematic model
+        longest = structure.histories[-1] * structure.timing.stride
+        self.lead = max(longest, kinematic.timing.history * self.open)
+        self.scores: candidates.Scores = {}
         self.doubtful: Start | None = None  # with integrators that a nonlinearity may have hidden
-        self.best: Outcome | None = None
-        # A small held-out part favours a model by chance.
-        self.margin = 1 + LEAST_GAIN * trials.folds
+        self.margin = 1 + LEAST_GAIN * trials.folds  # little data favours a model by chance
+        self.floor = float(np.exp(np.log(self.starts.noise).mean() / 2))  # the error of one step
+        self.alone = self.config.field == "linear"  # and so with more time for each trial
 
-    def _spec(self, start: Start, width: int = 0, fitted: Spec | None = None) -> Spec:
-        """With the weights of `fitted`, a linear model from the same start, if it is given."""
-        structure, model = self.structure, start.model
-        tensors = subspace.calibration(model, start.gains, structure.feedthrough, structure.horizon)
-        layout = {
-            "size": model.size,
-            "integrators": model.integrators,
-            "feedthrough": structure.feedthrough,
-        }
-        horizon = min(structure.horizon, structure.signals.longest_window) // structure.merged
-        stage = Stage(
-            name="simulation error",
-            trains=("dynamics",),
-            share=1,
-            horizon=horizon,
-            merged=structure.merged,
-            batch_size=int(np.clip(HORIZON_STEPS // horizon, 32, 512)),
-            learning_rate=1,
-            optimiser="lm",
+    def _try(self, spec: Spec, share: float, most_steps: int | None = None) -> Outcome:
+        outcome = self.trials(spec, share, self.lead, most_steps)
+        self.scores[label(spec)] = outcome.score
+        tried, best = (
+            "{}, order {}".format(*x)
+            for x in (label(spec), min(self.scores, key=self.scores.__getitem__))
         )
-        field = {"width": width, "stable": model.stable}
-        changes = {
-            "timing": structure.timing.model_copy(update={"lags": len(start.gains)}),
-            "layout": Part.model_validate(
-                {"kind": "plain", "settings": layout | {"width": width // 2}}
-            ),
-            "field": Part.model_validate(
-                {"kind": "modal" if width else "linear", "settings": field}
-            ),
-            "solver": "exponential" if self.config.solver == "rk4" else self.config.solver,
-            "substeps": self.config.substeps or 1,
-            "stages": (stage,),
-            "calibration": fitted.calibration if fitted else self.kinematic.calibration | tensors,
-        }
-        return self.kinematic.model_copy(update=changes)
-
-    def _try(self, spec: Spec, share: float) -> Outcome:
-        outcome = self.trials(
-            spec, share, self.lead, LINEAR_STEPS if spec.field.kind == "linear" else None
-        )
-        self.results[_name(spec), _size(spec)] = outcome.score
-        self.best = min(filter(None, (self.best, outcome)), key=lambda tried: tried.score)
-        self.trials.say(
-            f"Tried {_name(spec)}, {_size(spec)} states: held-out error {outcome.score:.3g}. "
-            f"Best so far: {_name(self.best.spec)}, {_size(self.best.spec)} states."
-        )
+        self.trials.say(f"Tried {tried}: held-out error {outcome.score:.3g}. Best so far: {best}.")
         return outcome
 
-    def _weights(self, size: int, width: int) -> int:
-        signals = self.kinematic.coordinates + self.kinematic.description.actions.size
-        return size * (2 + signals + 2 * self.kinematic.coordinates) + width * 3 * (
-            size + signals // 2
-        )
+    def _try_linear(self, start: Start) -> Outcome:
+        """One with too many weights stays as the subspace method left it."""
+        spec = plain_spec(self.kinematic, self.structure, start)
+        if weights(spec, start.model.size, 0) > MOST_WEIGHTS:
+            return self._try(spec.model_copy(update={"stages": ()}), 0)
+        return self._try(spec, LINEAR_TRIAL * (4 if self.alone else 1), LINEAR_STEPS)
 
     def _knee(self, sizes: tuple[int, ...]) -> Start:
         """The subspace model to begin with. This settles the history too."""
@@ -190,155 +99,118 @@ class Race:
             starts.shorten(short)
         return starts.at(start.model.size, tuple(start.model.integrators)) or start
 
-    def _linear(self) -> tuple[Start, Outcome]:
-        """From the knee of the subspace models, climb down or up while that is worth it."""
-        config, given = self.config, self.structure.integrators
-        sizes = (config.order,) if config.order else SIZES
-        start = self._knee(sizes)
-        only = 1 if config.field != "linear" else 4  # with no rivals, the search may take longer
-        share = LINEAR_TRIAL * only * (self._weights(start.model.size, 0) < MOST_WEIGHTS)
-        best = self._try(self._spec(start), share)
-        if given is None and not self.trials.interrupted:
-            free = self.starts.with_integrators(start, self.structure.levels, bool(config.order))
-            if free is not None:
-                tried = self._try(self._spec(free), share)
-                allowed = NEARLY if free.model.size <= start.model.size else 1 / NEARLY
-                if tried.score < allowed * best.score:
-                    start, best = free, tried
-                elif free.model.size <= start.model.size:
-                    self.doubtful = free
-        first, integrators = start.model.size, tuple(start.model.integrators)
-        for rest in (
-            [size for size in sizes[::-1] if size < first],
-            [size for size in sizes if size > first],
+    def _with_integrators(self, start: Start, plain: Outcome) -> tuple[Start, Outcome]:
+        """The same or a rival with integrators, which wins a tie unless it has more states."""
+        order, idle = self.config.order, self.structure.idle
+        free = self.starts.with_integrators(start, self.structure.levels, bool(order))
+        if not set(idle) <= set(free.model.integrators if free else ()):
+            free = self.starts.knee(idle, (order,) if order else SIZES) or free
+        # A further state that only holds an offset is for a model that drift spoils.
+        unspoilt = plain.score < max(4 * EXACT, 2 * self.floor)
+        if free is None or (unspoilt and free.model.size > start.model.size and not idle):
+            return start, plain
+        tried, no_larger = self._try_linear(free), free.model.size <= start.model.size
+        # Integrators extrapolate boldly, so a short log must show them clearly.
+        if tried.score < plain.score * (
+            NEARLY if no_larger and self.trials.folds == 1 else NEARLY**-2
         ):
-            failures = 0
-            for size in rest:
-                spent = self.trials.spent > LINEAR_SEARCH * only
-                other = (
-                    None if spent or self.trials.interrupted else self.starts.at(size, integrators)
-                )
-                if (
-                    other is None
-                    or failures == 1 + (size > first)
-                    or start.model.size < first < size
-                ):
-                    break
-                tried = self._try(self._spec(other), share)
-                lowest = min(
-                    score for (name, _), score in self.results.items() if name == _name(tried.spec)
-                )
-                if tried.score < (
-                    self.margin * lowest if size < first else best.score / self.margin
-                ):
-                    start, best, failures = other, tried, 0
-                else:
-                    failures += 1
+            return free, tried
+        if idle or (no_larger and self.trials.folds == 1 and tried.score < 2 * plain.score):
+            self.doubtful = free
+        return start, plain
+
+    def _merit(self, outcome: Outcome) -> float:
+        """Its score, less where it leaves out a level that foretells nothing.
+
+        A held-out block has the training data's origin, so it cannot show what that gains.
+        """
+        idle = set(self.structure.idle) & set(candidates.integrators_of(outcome.spec))
+        return outcome.score / (FREE_ORIGIN if idle else 1)
+
+    def _climb(self, start: Start, best: Outcome, sizes: Sequence[int]) -> tuple[Start, Outcome]:
+        """Try `sizes` in turn. Fewer states must lose little, and more must gain clearly."""
+        trials, lowest, failures = self.trials, best.score, 0
+        for size in sizes:
+            late = trials.spent > LINEAR_SEARCH * (4 if self.alone else 1) or trials.interrupted
+            other = None if late else self.starts.at(size, tuple(start.model.integrators))
+            if other is None or (size > start.model.size and best.score < EXACT):
+                break
+            tried, fewer = self._try_linear(other), size < start.model.size
+            if tried.score < (
+                max(lowest * self.margin, EXACT) if fewer else best.score / self.margin
+            ):
+                start, best, lowest, failures = other, tried, min(lowest, tried.score), 0
+            elif fewer or (failures := failures + 1) == 2:  # an oscillation needs two more states
+                break
         return start, best
 
+    def _linear(self) -> tuple[Start, Outcome]:
+        sizes = (self.config.order,) if self.config.order else SIZES
+        start = self._knee(sizes)
+        best = self._try_linear(start)
+        if self.structure.integrators is None and not self.trials.interrupted:
+            start, best = self._with_integrators(start, best)
+        knee = start.model.size
+        start, best = self._climb(start, best, [size for size in sizes[::-1] if size < knee])
+        return self._climb(start, best, [size for size in sizes if size > knee == start.model.size])
+
     def _networks(self, start: Start, linear: Outcome) -> list[Spec]:
-        """A nonlinear plant often needs more states than its best linear model."""
-        size, free = start.model.size, tuple(start.model.integrators)
-        sizes = (
-            [size + 2, size, size + 4]
-            if size <= 6
-            else [size, size + 2, size // 2][: 3 if size <= 12 else 1]
-        )
-        numbers = len(self.structure.signals.codes) * self.kinematic.coordinates
-        starts = [self.starts.at(n, free) for n in ([size] if self.config.order else sizes)]
-        specs = []
-        for other in filter(None, [self.doubtful, *starts[: 2 if self.doubtful else 3]]):
-            width = self.config.width or WIDTH
-            while (
-                not self.config.width
-                and width > 4
-                and 4 * self._weights(other.model.size, width) > numbers
-            ):
-                width //= 2
-            if (
-                self._weights(other.model.size, width) < MOST_WEIGHTS
-                or self.config.field == "modal"
-            ):
-                specs.append(self._spec(other, width, linear.spec if other is start else None))
+        """A nonlinear plant may need more states than its best linear model, or far fewer."""
+        size, free, specs = start.model.size, tuple(start.model.integrators), []
+        sizes = [size + 2, size, size + 4] if size <= 4 else [size, size + 2, size // 2 + len(free)]
+        wanted = [(n, free) for n in ([size] if self.config.order or size > 16 else sizes)]
+        if self.doubtful is not None:
+            own, free = self.doubtful.model.size, tuple(self.doubtful.model.integrators)
+            others = (own - 1 if own > 2 * len(free) else own + 2,) * (not self.config.order)
+            wanted = [*((n, free) for n in (own, *others)), (size, ())]
+        for other in filter(None, (self.starts.at(*each) for each in wanted)):
+            base, states = self.kinematic, other.model.size
+            width = candidates.width_for(base, states, len(self.structure.signals.codes))
+            if weights(base, states, width) < MOST_WEIGHTS or self.config.field == "modal":
+                spec = plain_spec(base, self.structure, other, width)
+                fitted = linear.spec.calibration if other is start else spec.calibration
+                specs.append(spec.model_copy(update={"calibration": fitted}))
         return specs
 
-    def _nonlinear(self, start: Start, linear: Outcome) -> list[Outcome]:
-        """The rivals of the linear model, best first."""
+    def _is_settled(self, linear: Outcome, networks: Sequence[Outcome]) -> bool:
+        """Whether networks gain nothing, and simulations err little more than one step must."""
+        gains = any(self.margin * outcome.score < linear.score for outcome in networks)
+        return not gains and linear.score < 1.5 * self.floor
+
+    def _rivals(self, start: Start, linear: Outcome) -> list[Outcome]:
         trials, folds, tried = self.trials, self.trials.folds, list[Outcome]()
         for spec in self._networks(start, linear):
-            if tried and (trials.interrupted or trials.spent > 0.4):
+            if tried and (trials.interrupted or trials.spent > NETWORK_SEARCH):
                 break
             tried.append(self._try(spec, NETWORK_TRIAL * min(2, folds)))
-            if len(tried) == 2 and self._is_linear(linear, tried):
+            if len(tried) == 2 and self._is_settled(linear, tried):
                 return tried
-        if self.open and not trials.interrupted and not self._is_linear(linear, tried):
-            tried.append(self._try(self.kinematic, KINEMATIC_TRIAL * folds))
-        tried.sort(key=lambda outcome: outcome.score)
-        if folds == 1 and len(tried) > 1 and tried[1].score < min(2 * tried[0].score, linear.score):
-            tried = [x if trials.interrupted else self._try(x.spec, FINAL_ROUND) for x in tried[:2]]
+        if self.open and not trials.interrupted and not self._is_settled(linear, tried):
+            idle = self.structure.idle if self.doubtful or start.model.integrators else ()
+            free = idle if self.structure.integrators is None else self.structure.integrators
+            kinematic = candidates.kinematic_spec(self.kinematic, free)
+            tried.append(self._try(kinematic, KINEMATIC_TRIAL * folds))
+        tried.sort(key=self._merit)
+        if folds > 1 or not tried or trials.interrupted or self._is_settled(linear, tried):
+            return tried
+        best, *others = map(self._merit, tried)
+        if self.margin * best > self._merit(linear):  # a linear winner would leave time unused
+            return [self._try(tried[0].spec, SECOND_CHANCE)]
+        if others and others[0] < 2 * best:
+            return [x if trials.interrupted else self._try(x.spec, FINAL_ROUND) for x in tried[:2]]
         return tried
-
-    def _is_linear(self, linear: Outcome, networks: Sequence[Outcome]) -> bool:
-        """Whether networks gain nothing, and its simulations err little more than one step must."""
-        floor = float(np.exp(np.log(self.starts.noise).mean() / 2))
-        gains = any(self.margin * outcome.score < linear.score for outcome in networks)
-        return not gains and linear.score < max(1.5 * floor, 1e-3)
 
     def run(self) -> Spec:
         start, linear = self._linear()
-        winner, reason = linear, "No other kind was tried."
-        if self.config.field == "modal" or not (
-            self.config.field == "linear" or self.trials.interrupted
-        ):
-            rival = min(self._nonlinear(start, linear), key=lambda tried: tried.score, default=None)
-            if rival is not None:
-                if self.margin * rival.score < linear.score or self.config.field == "modal":
-                    winner = rival
-                reason = (
-                    f"The held-out error is {linear.score:.3g} for a linear model, and "
-                    f"{rival.score:.3g} for the best other after a brief fit."
-                )
-        return self._explained(winner.spec, reason)
-
-    def _explained(self, spec: Spec, reason: str) -> Spec:
-        guesses = [Guess(setting="field", choice=spec.field.kind, reason=reason)]
-        replaced = {"field"}
-        if spec.layout.kind == "plain":
-            name, free = _name(spec), spec.layout.settings["integrators"]
-            errors = sorted(
-                (size, score) for (kind, size), score in self.results.items() if kind == name
+        winner, reason, forced = linear, "No other kind was tried.", self.config.field == "modal"
+        hurried = self.trials.interrupted or (self.config.steps or LEAST_STEPS) < LEAST_STEPS
+        skipped = self.alone or ((hurried or linear.score < EXACT) and not forced)
+        if rivals := [] if skipped else self._rivals(start, linear):
+            rival = min(rivals, key=self._merit)
+            if forced or self.margin * self._merit(rival) < self._merit(linear):
+                winner = rival
+            reason = (
+                f"After a brief fit, the held-out error is {linear.score:.3g} for a linear model, "
+                f"and {rival.score:.3g} for the best other."
             )
-            by_order = ", ".join(f"{score:.3g} with {size}" for size, score in errors)
-            guesses += [
-                Guess(
-                    setting="order",
-                    choice=str(_size(spec)),
-                    reason=f"The held-out error is {by_order}.",
-                ),
-                Guess(setting="history", choice=str(spec.timing.lags), reason=HISTORY_RULE),
-                *self.structure.guesses_with(free),  # type: ignore[arg-type]
-            ]
-            if width := spec.field.settings["width"]:
-                why = f"It is {WIDTH}, unless the data then has under four numbers for each weight."
-                guesses.append(Guess(setting="width", choice=str(width), reason=why))
-            replaced |= {"width", "hidden_states", "stride", "history", "substeps"}
-        candidates = [
-            {
-                "kind": kind,
-                "order": size,
-                "error": score,
-                "chosen": (kind, size) == (_name(spec), _size(spec)),
-            }
-            for (kind, size), score in self.results.items()
-        ]
-        own_stages = self.config.stages != Config().stages
-        changes = {
-            "guesses": (
-                *(guess for guess in spec.guesses if guess.setting not in replaced),
-                *guesses,
-            ),
-            "findings": spec.findings
-            | {"candidates": candidates, "cut_short": self.trials.interrupted},
-            "stages": self.config.stages if own_stages else spec.stages,
-        }
-        return spec.model_copy(update=changes)
+        return candidates.explained(winner.spec, self.structure, self.scores, reason)

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from latent_ssm.config import Config
 from latent_ssm.data.trajectories import Trajectories
 from latent_ssm.errors import ConfigError
-from latent_ssm.identification import channels, dynamics, race, timescales
+from latent_ssm.identification import candidates, channels, dynamics, race, timescales
 from latent_ssm.identification.physics import with_physics
-from latent_ssm.identification.structure import find_structure
+from latent_ssm.identification.structure import HISTORIES, find_structure
 from latent_ssm.model.calibration import Standardise
 from latent_ssm.model.encoders.base import ENCODERS, Survey
 from latent_ssm.model.encoders.sensors import fitted_columns
@@ -62,9 +62,15 @@ def choose_spec(
                 calibration[f"decoders.{index}.stops"] = sensors.stops[index]
 
     codes = torch.cat([survey.codes for survey in surveys], 1)
-    pace = timescales.choose_timing(config, codes.numpy(), sample, longest_window)
-    races = physics is None and race.enters(config, all(part.kind == "sensors" for part in parts))
+    sensors_only = all(part.kind == "sensors" for part in parts)
+    candidates.check_settings(config, sensors_only)
+    excuse = candidates.needs_no_race(config, sensors.description)
+    races = sensors_only and physics is None and not excuse
     usual = config.model_copy(update={"field": "structured"}) if races else config
+    # In a race the kinematic model reads no further back than its rivals usually do.
+    unset = races and not (config.history or config.stride)
+    window = min(longest_window, 3 * HISTORIES[0]) if unset else longest_window
+    pace = timescales.choose_timing(config, codes.numpy(), sample, window)
     motion = dynamics.choose_dynamics(usual, parts, codes, sample, training.steps, pace, actions)
     guesses = sensors.guesses + [guess for survey in surveys for guess in survey.guesses]
     guesses += pace.guesses + motion.guesses
@@ -87,10 +93,17 @@ def choose_spec(
     )
     if physics is not None:
         spec = with_physics(spec, physics, sample, longest_window, trials)
-    elif races:
+    elif sensors_only and (races or config.field in ("structured", "mlp", "gated")):
         inputs = actions(action_vectors(sample, sample.rows)).double().numpy()
         structure = find_structure(config, sample, codes.double().numpy(), inputs, longest_window)
-        spec = race.Race(spec, structure, trials).run()
+        if excuse:
+            free = structure.idle if structure.integrators is None else structure.integrators
+            spec = candidates.explained(
+                candidates.kinematic_spec(spec, free), structure, {}, excuse
+            )
+        else:
+            spec = race.Race(spec, structure, trials).run()
+            spec.findings["cut_short"] = trials.interrupted
     left_open = tuple(guess for guess in spec.guesses if _left_open(guess, config))
     return spec.model_copy(update={"guesses": left_open})
 

@@ -11,6 +11,8 @@ from latent_ssm.data.arrays import spans_of
 RIDGE = 1e-9  # of a standardised signal's variance: collinear and constant signals get no weight
 MOST_WINDOWS = 12_000
 MOST_TERMS = 240  # lags of all signals, in a regression on the past
+LEAST_ROWS = 2000  # with which a test that finds nothing says something
+LEAST_REST = 5  # samples
 LONGEST_DELAY = 128  # samples
 
 
@@ -149,6 +151,39 @@ def dead_time(signals: Signals) -> int:
         )
         delays.append(delay if late < prompt else 0)
     return max(delays, default=0)
+
+
+def level_is_idle(signals: Signals, output: int, angles: list[int]) -> bool:
+    """Whether, at every lag, the level of a slow `output` foretells no reading's change.
+
+    `angles` are the coordinates that are cosines and sines, through which a level may act.
+    """
+    count, others = len(signals.codes), np.delete(np.arange(signals.codes.shape[1]), output)
+    longest = min(count // (50 * (1 + len(angles))), signals.longest_window // 4)
+    for lag in np.unique(np.geomspace(1, max(1, longest), 5).astype(int)):
+        rows = signals.rows(3, lag, MOST_WINDOWS // 3)
+        before, now, after = signals.codes[rows].swapaxes(0, 1)
+        inputs = signals.actions[rows[:, 1, None] + np.linspace(0, lag - 1, 16).astype(int)]
+        pushes, level = signals.mean_actions(rows[:, 1], lag), now[:, [output]]
+        products = flat(now[:, others, None] * pushes[:, None])[:, :MOST_TERMS]
+        known = [now[:, others], level - before[:, [output]], pushes, inputs.var(1), products]
+        added = np.hstack([level, level * now[:, angles]])
+        without, with_ = (
+            residuals(after - now, *x).var(0) + RIDGE for x in (known, [*known, added])
+        )
+        # Changes over a lag overlap, so a term explains about lag / count of them by chance.
+        if (with_ / without).min() < 0.97 - 10 * added.shape[1] * lag / count:
+            return False
+    return count >= LEAST_ROWS and bool(0 < np.square(after - now).mean(0)[output] < 1)
+
+
+def starts_at_rest(codes: np.ndarray, actions: np.ndarray) -> bool:
+    """Whether a stretch's readings hardly move until an input first changes."""
+    steps = int((actions != actions[0]).any(1).argmax())
+    if not LEAST_REST <= steps < len(codes) // 2:
+        return False
+    moves = np.linalg.norm(codes[steps:] - codes[:-steps], axis=1)
+    return bool(np.linalg.norm(codes[: steps + 1].std(0)) < 0.05 * np.quantile(moves, 0.9))
 
 
 def memory(signals: Signals, longest: int) -> int:

@@ -1,6 +1,7 @@
 """The best linear start of each size, among subspace models at several strides."""
 
 from functools import cache
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -9,10 +10,11 @@ from latent_ssm.identification import subspace
 from latent_ssm.identification.signals import innovations
 from latent_ssm.identification.structure import Structure
 from latent_ssm.identification.subspace import Linear, Subspace
+from latent_ssm.model.fields.modal import LEAST_DAMPING
 
 SIZES = (1, 2, 3, 4, 5, 6, 8, 10, 12, 14, 16, 18, 20, 24, 28, 32, 36, 40)
 LEAST_VARIANCE = 1e-8  # of an error, as a share of the signal's: float32 holds little more
-RUN_AWAY = 25.0  # likewise, the most that an error counts for
+RUN_AWAY, USELESS = 25.0, 1.3  # likewise, the most that one error counts for, and their mean
 WINDOWS, MOST_STEPS = 24, 2000
 PATIENCE = 5  # sizes in a row that gain nothing
 NEARLY = 1.1  # a ratio of errors that the choice of windows alone can make
@@ -22,12 +24,12 @@ def forecast_error(misses: np.ndarray) -> float:
     """One figure for errors [B, H, Q] of standardised coordinates.
 
     It is the geometric mean of the RMSE over the coordinates, and over the whole horizon (which
-    counts twice), its first quarter and its first sixteenth. The short ones still tell models
+    counts twice), its first 4th, 16th and 64th. The short ones still tell models
     apart on a plant that is unstable, or driven by noise.
     """
     sizes = np.nan_to_num(np.abs(misses), nan=np.inf).clip(max=RUN_AWAY**0.5)
-    squares = np.square(sizes, dtype=float).mean(0)
-    spans = [squares[: -(-len(squares) // part)].mean(0) for part in (1, 1, 4, 16)]
+    squares = np.square(sizes, dtype=float).mean(0).clip(max=USELESS)
+    spans = [squares[: -(-len(squares) // part)].mean(0) for part in (1, 1, 4, 16, 64)]
     return float(np.exp(np.log(np.array(spans) + LEAST_VARIANCE).mean() / 2))
 
 
@@ -78,10 +80,14 @@ class Starts:
             found = self._subspace(reading, integrators)
             if not 0 <= order <= found.most_order:
                 continue
-            start = self._start(found.model(order, stable=True))
-            if found.grows(order):
-                unstable = self._start(found.model(order, stable=False))
-                start = unstable if NEARLY**2 * unstable.error < start.error else start
+            # A log cannot show a time constant much longer than itself. A slower model, or an
+            # unstable one, must be clearly better.
+            limits = (2 / len(self.signals.codes), LEAST_DAMPING, None)
+            start, slowest = self._start(found.model(order, limits[0])), found.slowest(order)
+            for binding, looser in pairwise(limits):
+                if binding and slowest < binding:
+                    other = self._start(found.model(order, looser))
+                    start = other if NEARLY**2 * other.error < start.error else start
             starts.append(start)
         return min(starts, key=lambda start: start.error, default=None)
 

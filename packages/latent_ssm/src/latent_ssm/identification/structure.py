@@ -5,16 +5,26 @@ from dataclasses import dataclass
 import numpy as np
 
 from latent_ssm.config import Config
+from latent_ssm.data.arrays import spans_of
 from latent_ssm.data.description import Description
 from latent_ssm.data.trajectories import Trajectories
 from latent_ssm.errors import ConfigError
-from latent_ssm.identification.signals import Signals, coupling, dead_time, memory
+from latent_ssm.identification.signals import (
+    Signals,
+    coupling,
+    dead_time,
+    level_is_idle,
+    memory,
+    starts_at_rest,
+)
 from latent_ssm.model.spec import Guess, Timing
 
 HISTORIES, MOST_HISTORY = (20, 50), 256
 SHORT_DELAY = 15  # samples, which the usual history covers
 LEAST_HORIZON, MOST_HORIZON = 100, 300  # steps of training, to start with
 LEAST_INFORMATION = 0.02  # a share of the residual variance
+FEW_STRETCHES = 8
+MOST_TESTED = 16  # sensors, as integrators
 MOST_MERGED, MOST_LOST = 16, 0.02  # the share of a signal's variance that merging may lose
 
 
@@ -26,24 +36,26 @@ class Structure:
     horizon: int  # in samples, within which the plant forgets little
     merged: int  # samples that training may take as one step
     feedthrough: bool
+    from_rest: bool
     delay: int  # in samples
     sensors: dict[int, str]  # by coordinate, those that are no angle
     integrators: tuple[int, ...] | None  # as the user gave them
+    idle: tuple[int, ...]  # the coordinates whose level foretells nothing
     guesses: list[Guess]
 
     @property
     def levels(self) -> list[int]:
         """The coordinates that could be integrators."""
-        return list(self.sensors)
+        return list(self.sensors)[:MOST_TESTED]
 
-    def guesses_with(self, integrators: list[int]) -> list[Guess]:
+    def integrator_guess(self, integrators: list[int]) -> Guess:
         choice = ", ".join(self.sensors[index] for index in integrators) or "none"
         reason = (
             "Forecasts are as good where nothing depends on their level."
             if integrators
-            else "No sensor's level could be left out of the dynamics without worse forecasts."
+            else "Forecasts gain from the level of every sensor, or the log is too short to tell."
         )
-        return [*self.guesses, Guess(setting="integrators", choice=choice, reason=reason)]
+        return Guess(setting="integrators", choice=choice, reason=reason)
 
 
 def _plain_sensors(description: Description) -> dict[int, str]:
@@ -105,6 +117,7 @@ def find_structure(
                 f"{', '.join(sensors.values()) or 'none'}."
             )
         integrators = tuple(index for index, name in sensors.items() if name in config.integrators)
+    angles = [index for index in range(codes.shape[1]) if index not in sensors]
     late = f"An input tells nothing of the readings of the next {delay} samples."
     guesses = [
         Guess(setting="feedthrough", choice=str(feedthrough).lower(), reason=why),
@@ -120,15 +133,25 @@ def find_structure(
     horizon = int(np.clip(remembered, LEAST_HORIZON, merged * MOST_HORIZON)) + min(
         delay, MOST_HISTORY
     )
+    # Only where episodes are few does the state at their start say much.
+    spans = spans_of(sample.lengths)
+    rests = len(spans) <= FEW_STRETCHES and any(
+        starts_at_rest(codes[a:b], actions[a:b]) for a, b in spans
+    )
+    if rests:
+        reason = "The readings hardly move until an input first changes."
+        guesses.append(Guess(setting="from_rest", choice="true", reason=reason))
     return Structure(
-        signals,
-        timing,
-        histories,
-        horizon,
-        merged,
-        feedthrough and actions.shape[1] > 0,
-        delay,
-        sensors,
-        integrators,
-        guesses,
+        signals=signals,
+        timing=timing,
+        histories=histories,
+        horizon=horizon,
+        merged=merged,
+        feedthrough=feedthrough and actions.shape[1] > 0,
+        from_rest=rests if config.from_rest is None else config.from_rest,
+        delay=delay,
+        sensors=sensors,
+        integrators=integrators,
+        idle=tuple(i for i in list(sensors)[:MOST_TESTED] if level_is_idle(signals, i, angles)),
+        guesses=guesses,
     )

@@ -10,10 +10,10 @@ import numpy as np
 from scipy import linalg
 
 from latent_ssm.identification.signals import RIDGE, Signals, flat
+from latent_ssm.model.fields.modal import LEAST_DAMPING
 from latent_ssm.model.spec import Arrays
 
 FASTEST = 3.0  # decay in a stride: a faster mode cannot be told from it
-SLOWEST = 1e-5
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Linear:
     spread: np.ndarray  # the covariance of (x, u)
     noise: np.ndarray  # that of what disturbs x in a sample
     integrators: list[int]  # the outputs that the last states belong to
-    stable: bool
+    least_decay: float | None  # of a real pole, in a sample; None allows growth
 
     @property
     def size(self) -> int:
@@ -42,11 +42,11 @@ def _held(a: np.ndarray, times: int = 1) -> list[np.ndarray]:
     return np.split(linalg.expm(chain)[:size], times + 1, 1)
 
 
-def _logarithm(block: np.ndarray, stable: bool) -> np.ndarray:
+def _logarithm(block: np.ndarray, least_decay: float | None) -> np.ndarray:
     poles, vectors = np.linalg.eig(block)
     decay = -np.log(np.abs(poles) + 1e-30)
-    if stable:
-        decay = np.maximum(np.abs(decay), SLOWEST)
+    if least_decay is not None:
+        decay = np.maximum(np.abs(decay), np.where(poles.imag == 0, least_decay, LEAST_DAMPING))
     # No ODE changes sign at each step without oscillating, so such a mode is made a fast one.
     decay = np.where((poles.imag == 0) & (poles.real < 0), FASTEST, np.minimum(decay, FASTEST))
     turn = np.where(poles.imag == 0, 0, np.angle(poles))
@@ -125,19 +125,21 @@ class Subspace:
             np.split(part, [order])
             for part in (weights[:, :order], np.column_stack([offsets, weights[:, order:]]))
         )
-        return Linear(a, b, c, d, spread, misses @ self.gram @ misses.T, [], False)
+        return Linear(a, b, c, d, spread, misses @ self.gram @ misses.T, [], None)
 
-    def grows(self, order: int) -> bool:
-        """Whether the model of this order comes out unstable."""
-        return bool((np.abs(np.linalg.eigvals(self._discrete(order).a)) > 1).any())
+    def slowest(self, order: int) -> float:
+        """The least decay in a sample, which is negative for growth, in the model of this order."""
+        largest = np.abs(np.linalg.eigvals(self._discrete(order).a)).max(initial=1e-9)
+        return -float(np.log(largest)) / self.stride
 
-    def model(self, order: int, stable: bool) -> Linear:
+    def model(self, order: int, least_decay: float | None) -> Linear:
         """With `order` states beside the integrators."""
         found, free, inputs = self._discrete(order), self.integrators, len(self.u)
         basis = _modal_basis(found.a, found.spread[:order, :order]) if order else np.eye(0)
         inverse = np.linalg.pinv(basis)
         modal = inverse @ found.a @ basis
-        blocks = [_logarithm(modal[k : k + 2, k : k + 2], stable) for k in range(0, order, 2)]
+        least = least_decay and least_decay * self.stride
+        blocks = [_logarithm(modal[k : k + 2, k : k + 2], least) for k in range(0, order, 2)]
         a = linalg.block_diag(np.eye(0), *blocks)
         _, once, twice = _held(a, 2)
         b, c, d = np.linalg.solve(once, inverse @ found.b), found.c @ basis, found.d
@@ -158,7 +160,7 @@ class Subspace:
             change @ found.spread @ change.T,
             pushes @ found.noise @ pushes.T / self.stride,
             free,
-            stable,
+            least_decay,
         )
 
 

@@ -1,6 +1,7 @@
 """The one training loop: stages, validation, the best model, recovery and checkpoints."""
 
 import math
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -105,7 +106,8 @@ class Trainer:
                 self._train_mode(stage)
             torch.default_generator.manual_seed(hash((self.config.seed, at.step, parallel.rank())))
             terms, fresh = optimiser.step(schedule), False
-            at.step, at.stage_step = at.step + optimiser.cost, at.stage_step + 1
+            at.step += max(1, min(optimiser.cost, (self.config.steps or sys.maxsize) - at.step))
+            at.stage_step += 1
             at.optimiser_step += 1
             signalled = bool(self.session.signals) and not steps
             at.seconds, stopping = parallel.largest(schedule.now(), signalled)

@@ -57,6 +57,8 @@ def train(
         if checkpoint is not None:
             model = restore(checkpoint.model, encoder, physics)
             config = _same_job(model, is_trained(model), data, config, folder)
+            if model.spec.findings.get("cut_short") and not is_trained(model):
+                model = checkpoint = None  # its candidates had not all been tried
         elif folder and resume and storage.has_model(folder):
             model = load(folder, encoder, physics=physics)
             _same_job(model, bool(model.metrics.get("fine_tuned")), data, config, folder)

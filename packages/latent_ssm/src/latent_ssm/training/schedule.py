@@ -54,7 +54,7 @@ class Schedule:
         at.stage_start, at.stage_seconds = at.seconds, share * max(1e-3, self.seconds - at.seconds)
         at.stage_steps = math.inf
         if self.config.steps is not None:
-            at.stage_steps = round(share * (self.config.steps - at.step) / cost)
+            at.stage_steps = math.ceil(round(share * (self.config.steps - at.step)) / cost)
         elif stage.epochs is not None:
             at.stage_steps = max(
                 LEAST_STAGE_STEPS, round(stage.epochs * windows / stage.batch_size)

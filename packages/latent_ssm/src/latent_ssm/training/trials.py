@@ -32,7 +32,7 @@ from latent_ssm.training.session import Session, session_for
 LEAST_HELD_OUT = 400  # steps; with fewer, candidates are cross-validated
 FOLDS = 3
 SCORED_WINDOWS, SCORED_STEPS = 48, 2000
-TRIAL_PACE = 3  # a budget of steps is for the final fit, so a trial's share of it counts more
+TRIAL_PACE = 2.5  # a budget of steps is for the final fit, so a trial's share of it counts more
 
 
 def _folds(whole: Trajectories) -> list[Split]:
@@ -96,9 +96,9 @@ class BriefFits:
 
     def _fitted(self, spec: Spec, parts: Split, share: float, most_steps: int | None) -> LatentSSM:
         config = spec.config
-        limits = [most_steps, config.steps and round(TRIAL_PACE * share * config.steps)]
+        limits = [most_steps, config.steps and round(TRIAL_PACE * share * config.steps / 10) * 10]
         budget = {
-            "minutes": config.minutes and share / self.folds * config.minutes,
+            "minutes": config.minutes and share * config.minutes,
             "steps": min((steps for steps in limits if steps is not None), default=None),
         }
         brief = spec.model_copy(update={"config": config.model_copy(update=budget)})
@@ -118,7 +118,7 @@ class BriefFits:
         errors = []
         for given in self.splits:
             parts = Split(*(match(spec.description, part) for part in given))
-            model = self._fitted(spec, parts, share, most_steps)
+            model = self._fitted(spec, parts, share / self.folds, most_steps)
             misses = _forecast_misses(
                 model, parts.validation, self.firsts, max(lead, model.history)
             )
@@ -155,7 +155,8 @@ def identify_in(
     parts, own = split(data, config), encoders_by_stream(encoder, data.description)
     named = {data.description.streams[index].name: module for index, module in own.items()}
     window, judged, whole = min(map(longest_window, parts)), [parts], split_at_gaps(data)
-    if parts.validation.steps < LEAST_HELD_OUT:
+    # Separate episodes say more than one block of their length.
+    if parts.validation.steps * min(2, len(parts.validation) ** 0.5) < LEAST_HELD_OUT:
         folds = _folds(whole.select(whole.spans[whole.lengths >= window]))
         if all(len(part) and longest_window(part) >= window for fold in folds for part in fold):
             judged = folds

@@ -1,5 +1,6 @@
 """What a field is."""
 
+import torch
 from torch import Tensor, nn
 
 from latent_ssm.errors import ConfigError
@@ -14,7 +15,7 @@ class Field(nn.Module):
     Actions reach it standardised. Time is in units of `time_unit` seconds.
     """
 
-    network_weights: tuple[str, ...] = ()  # by name, those that a prior holds near zero
+    network_weights: tuple[str, ...] = ()  # by name, for a prior; the output layer last
 
     def __init__(self, layout: Layout, width: int = 0) -> None:
         super().__init__()
@@ -36,8 +37,12 @@ class Field(nn.Module):
         """The exponential solver's step for each row of `dts` [H, B], or one step for `dts` []."""
         raise ConfigError("The solver 'exponential' is for the fields 'linear' and 'modal'.")
 
+    def excess(self) -> Tensor:
+        """Functions [K] of the weights that Levenberg-Marquardt keeps at or below zero."""
+        return torch.zeros(0)
+
     def constrain(self) -> None:
-        """Bring the weights back within any bounds, after Levenberg-Marquardt has moved them."""
+        """Remove any `excess` that a step has left."""
 
 
 FIELDS = Registry[Field]("field")

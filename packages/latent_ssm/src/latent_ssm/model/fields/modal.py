@@ -12,7 +12,8 @@ from latent_ssm.model.layouts.plain import PlainLayout
 from latent_ssm.model.solvers import Flow, Rate
 
 TAYLOR_TERMS, DOUBLINGS = 5, 5  # good to five digits while |pole · dt| is under 10
-SLOWEST_DECAY = 1e-6  # in a unit of time, of a mode that is held stable
+NODES = 14  # as good
+LEAST_DAMPING = 1e-6  # the decay of an oscillation that is held stable, in a unit of time
 Move = Callable[[Tensor, Tensor], Tensor]  # states and rates [D, B] -> later states
 
 
@@ -32,6 +33,21 @@ def integrals(blocks: Tensor, dts: Tensor) -> tuple[Tensor, Tensor]:
     return half, whole
 
 
+def interpolated_integrals(blocks: Tensor, dts: Tensor) -> tuple[Tensor, Tensor]:
+    """The same for very many `dts`, at a fraction of the cost, as a Chebyshev series in dt."""
+    degrees, longest = torch.arange(NODES).to(dts), dts.max().clamp(min=1e-9)
+    angles = torch.pi * (degrees + 0.5) / NODES
+    nodes = longest * (1 + angles.cos()) / 2
+    series = (degrees[:, None] * angles).cos() * (1 + degrees.sign()[:, None]) / (NODES * nodes)
+    shares = (
+        dts[..., None] * ((2 * dts / longest - 1).clamp(-1, 1).acos()[..., None] * degrees).cos()
+    )
+    half, whole = (
+        torch.tensordot(shares, torch.tensordot(series, x, 1), 1) for x in integrals(blocks, nodes)
+    )
+    return half, whole
+
+
 @register_field("linear")
 @register_field("modal")
 class ModalField(Field):
@@ -46,10 +62,12 @@ class ModalField(Field):
     diagonal: Tensor  # [K, 1, K, 1]
     partners: Tensor  # [D]: the other state of each one's block
 
-    def __init__(self, layout: PlainLayout, width: int, stable: bool) -> None:
+    def __init__(self, layout: PlainLayout, width: int, least_decay: float | None) -> None:
+        """With a `least_decay` for real poles, in a unit of time, A is held stable."""
         super().__init__(layout)
         size, drives, count = layout.size, 1 + layout.inputs, (layout.size + 1) // 2
-        self.size, self.order, self.width, self.stable = size, layout.order, width, stable
+        self.size, self.order, self.width = size, layout.order, width
+        self.least_decay = least_decay
         self.blocks = nn.Parameter(torch.zeros(count, 2, 2))
         self.forcing = nn.Parameter(torch.zeros(size, drives))
         if layout.integrators:
@@ -132,16 +150,25 @@ class ModalField(Field):
             linear, rate = parts(states, drives)
             return whole(states, linear if exact else rate(half(states, rate(states))))
 
-        moves = map(self._moves, integrals(self._scaled_blocks(), dts))
+        few = torch.compiler.is_compiling() or dts.requires_grad or dts.numel() <= 4 * NODES
+        found = (integrals if few else interpolated_integrals)(self._scaled_blocks(), dts)
+        moves = map(self._moves, found)
         return [partial(flow, *pair) for pair in zip(*moves, strict=True)]
+
+    def excess(self) -> Tensor:
+        """[K]: by how much each block's slowest mode decays too slowly."""
+        if self.least_decay is None:
+            return super().excess()
+        blocks = self._scaled_blocks().double() - torch.diag_embed(1 - self._paired(self.read))
+        (a, b), (c, d) = blocks.permute(1, 2, 0)
+        apart = (a - d).square() / 4 + b * c  # the square of half the poles' difference
+        real = apart.clamp(min=1e-30).sqrt() + self.least_decay
+        return (a + d) / 2 + torch.where(apart < 0, LEAST_DAMPING, real)
 
     @torch.no_grad()
     def constrain(self) -> None:
-        if not self.stable:
-            return
-        read, blocks = self._paired(self.read), self._scaled_blocks().double()
-        (a, b), (c, d) = (blocks - torch.diag_embed(1 - read)).permute(1, 2, 0)
-        growth = (a + d) / 2 + ((a - d).square() / 4 + b * c).clamp(min=0).sqrt()
-        excess = (growth + SLOWEST_DECAY).clamp(min=0)[:, None] * read
-        speeds = self._paired(self.speeds[:, 0]).clamp(min=1e-30)
-        self.blocks.sub_(torch.diag_embed(excess / speeds).to(self.blocks.dtype))
+        if self.least_decay is not None:
+            shifts = self.excess().clamp(min=0)[:, None] * self._paired(
+                self.read / self.speeds[:, 0]
+            )
+            self.blocks.sub_(torch.diag_embed(shifts).to(self.blocks.dtype))

@@ -16,6 +16,7 @@ class StructuredField(Field):
     """s' = A s + B d + a learned term, for the drive d = (1, u, φ(u))."""
 
     freedom: Tensor
+    read: Tensor | None
 
     def __init__(self, layout: Layout, bends: int) -> None:
         super().__init__(layout)
@@ -24,6 +25,8 @@ class StructuredField(Field):
         self.linear = nn.Parameter(a)
         self.forcing = nn.Parameter(nn.functional.pad(b, (1, bends)))
         self.register_buffer("freedom", freedom, persistent=False)
+        read = layout.read[:, None].clone() if layout.integrators else None
+        self.register_buffer("read", read, persistent=False)
 
     def drive(self, actions: Tensor) -> Tensor:
         parts = [actions.new_ones(*actions.shape[:-1], 1), actions]
@@ -31,8 +34,13 @@ class StructuredField(Field):
 
     def bind(self, drives: Tensor) -> Rate:
         forced, learned = self.forcing @ drives.T, self.learned(drives.T.contiguous())
-        matrix, freedom = self.linear, self.freedom
-        return lambda states: torch.addmm(forced, matrix, states).addcmul(learned(states), freedom)
+        matrix, freedom, read = self.linear, self.freedom, self.read
+
+        def rate(states: Tensor) -> Tensor:
+            states = states if read is None else states * read
+            return torch.addmm(forced, matrix, states).addcmul(learned(states), freedom)
+
+        return rate
 
     def learned(self, drives: Tensor) -> Rate:
         """The learned term, while `drives` [d, B] are held."""

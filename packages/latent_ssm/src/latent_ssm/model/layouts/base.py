@@ -27,7 +27,9 @@ class Layout(nn.Module):
 
     feedthrough = False  # whether `output` reads the action
     centre, spread = 0.0, 1.0  # of a number of the state
-    network_weights: tuple[str, ...] = ()  # by name, those that a prior holds near zero
+    network_weights: tuple[str, ...] = ()  # by name, for a prior; the output layer last
+    origins: Tensor  # [Q, D]: the number that holds each integrator's level, if there are any
+    read: Tensor  # [D]: 0 for those, which no rate may depend on, and 1 for the rest
 
     def __init__(self, spec: Spec, size: int) -> None:
         super().__init__()
@@ -38,6 +40,13 @@ class Layout(nn.Module):
         self.velocities: list[int] = []  # the rate of each coordinate, if the state holds them
         self.input_lags: list[int] = []  # numbers that only remember past inputs
         self.integrators: list[int] = []  # coordinates on whose level nothing depends
+
+    def free_origins(self, integrators: list[int], places: list[int]) -> None:
+        """The number of the state at each of `places` is the level of that one of `integrators`."""
+        origins, self.integrators = torch.zeros(self.coordinates, self.size), integrators
+        origins[integrators, places] = 1
+        self.register_buffer("origins", origins, persistent=False)
+        self.register_buffer("read", 1 - origins.sum(0), persistent=False)
 
     def state(self, codes: Tensor, actions: Tensor, dts: Tensor, step: Step) -> Tensor:
         """[B, D] at the last of `codes` [B, n, Q], after `actions` [B, n - 1, m] for `dts`."""

@@ -1,5 +1,7 @@
 """The state (q, v, z): the coordinates, their velocities, and lags on the inputs."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
 
@@ -18,10 +20,17 @@ class KinematicLayout(Layout):
     rates: Tensor
 
     def __init__(
-        self, spec: Spec, hidden: int, rates: list[float], width: int, gated: bool
+        self,
+        spec: Spec,
+        hidden: int,
+        rates: list[float],
+        width: int,
+        gated: bool,
+        integrators: Sequence[int] = (),
     ) -> None:
         seen, lags = spec.coordinates, spec.timing.lags
         super().__init__(spec, 2 * seen + hidden)
+        self.free_origins(list(integrators), places=list(integrators))
         self.velocities = list(range(seen, 2 * seen))
         self.input_lags = list(range(2 * seen, self.size))
         self.uneven = spec.timing.uneven
@@ -37,9 +46,11 @@ class KinematicLayout(Layout):
 
     def state(self, codes: Tensor, actions: Tensor, dts: Tensor, step: Step) -> Tensor:
         velocities = (codes[:, 1:] - codes[:, :-1]) / (dts[..., None] * self.rates)
-        parts = [codes[:, -1], velocities.flip(1).flatten(1), actions.flip(1).flatten(1)]
+        now = codes[:, -1] * self.read[: self.coordinates] if self.integrators else codes[:, -1]
+        parts = [now, velocities.flip(1).flatten(1), actions.flip(1).flatten(1)]
         features = torch.cat([*parts, (dts / self.stride_dt).log()] if self.uneven else parts, -1)
-        return torch.addmm(self.network.on_columns()(features.T), self.linear, features.T).T
+        state = torch.addmm(self.network.on_columns()(features.T), self.linear, features.T).T
+        return state + codes[:, -1] @ self.origins if self.integrators else state
 
     def output(self, states: Tensor, actions: Tensor | None = None) -> Tensor:
         return states[..., : self.coordinates]

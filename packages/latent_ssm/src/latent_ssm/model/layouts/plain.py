@@ -16,8 +16,6 @@ class PlainLayout(Layout):
     Each is added to its coordinate, and nothing else reads it, so its origin is free.
     """
 
-    read: Tensor  # [D]: 0 for an integrator, and 1 for the rest
-    origins: Tensor  # [Q, D]: the integrator of each coordinate
     schedule: Tensor  # [n, D, Q]: a Kalman filter's gains along the history, for the first model
     ages: Tensor  # [n, k]: the shapes in which the gains are tuned
     first_state: Tensor  # [D, m]: the state to expect under an input
@@ -27,7 +25,7 @@ class PlainLayout(Layout):
         self, spec: Spec, size: int, integrators: list[int], feedthrough: bool, width: int
     ) -> None:
         super().__init__(spec, size)
-        self.integrators, self.feedthrough, self.width = integrators, feedthrough, width
+        self.feedthrough, self.width = feedthrough, width
         self.order, lags, outputs = size - len(integrators), spec.timing.lags, self.coordinates
         seen = size + self.inputs * feedthrough
         self.linear = nn.Parameter(torch.zeros(outputs, seen))
@@ -37,15 +35,12 @@ class PlainLayout(Layout):
             self.first_offset = nn.Parameter(0.5 * torch.randn(width))
             self.last = nn.Parameter(torch.zeros(outputs, width))
             self.network_weights = ("first", "first_offset", "last")
-        origins = torch.zeros(outputs, size)
-        origins[integrators, range(self.order, size)] = 1
+        self.free_origins(integrators, places=list(range(self.order, size)))
         age = torch.arange(lags)
         # The last reading's own input is not known yet, so with feedthrough it says less.
         ages = [torch.ones(lags), 1 / (1 + age), age == lags - 1][: 2 + feedthrough]
         self.tuning = nn.Parameter(torch.zeros(len(ages), size, outputs))
         self.register_buffer("ages", torch.stack(ages, 1), persistent=False)
-        self.register_buffer("origins", origins, persistent=False)
-        self.register_buffer("read", 1 - origins.sum(0), persistent=False)
         self.register_buffer("schedule", torch.zeros(lags, size, outputs))
         self.register_buffer("first_state", torch.zeros(size, self.inputs))
         self.register_buffer("usual_action", torch.zeros(self.inputs, size))

@@ -13,14 +13,13 @@ from torch.nn.utils import parameters_to_vector
 from latent_ssm.config import Stage
 from latent_ssm.errors import ConfigError
 from latent_ssm.identification.starts import LEAST_VARIANCE, forecast_error
-from latent_ssm.model.strides import merge_steps
 from latent_ssm.training import parallel
 from latent_ssm.training.feed import Feed
 from latent_ssm.training.gauss_newton import Simulation
 from latent_ssm.training.objective import Objective
 from latent_ssm.training.optimisers.base import Optimiser, register_optimiser
-from latent_ssm.training.pool import Batch
 from latent_ssm.training.schedule import Schedule
+from latent_ssm.training.windows import draw_windows
 
 MOST_WEIGHTS = 12_000
 ROWS_PER_WEIGHT, LEAST_ROWS = 2, 192
@@ -30,34 +29,13 @@ REVIEW = 4  # iterations between looks at the progress
 STALLED = 0.01  # a fall in the loss between reviews, which is half that share of the error
 PRIOR_SPREAD = 0.5  # of a network's weight, or of a trained weight's change
 VALIDATION_WINDOWS = 32
+LEAST_HORIZON = 10
+POOR = 0.25  # a mean squared error, as a share of the variance
 
 
 def _loss(errors: Tensor) -> float:
     value = float((errors.square().mean(0) + LEAST_VARIANCE).log().mean())
     return value if math.isfinite(value) else math.inf
-
-
-def _windows(
-    feed: Feed, count: int, horizon: int, merged: int, generator: torch.Generator
-) -> Batch:
-    """One from each of `count` equal parts of the pool, in a random order."""
-    lags = feed.model.timing.lags
-    length = lags + min(horizon * merged, feed.most_horizon)
-    starts = feed.pool.starts(length)
-    while not len(starts):
-        starts = feed.pool.starts(length := length - 1)
-    count = min(count, len(starts))
-    places = torch.randperm(count, generator=generator) + torch.rand(count, generator=generator)
-    chosen = (places.double() * len(starts) / count).long().clamp(max=len(starts) - 1)
-    batch = feed.pool.batch(starts[chosen].to(feed.pool.device), length)
-    if merged == 1:
-        return batch
-    assert batch.codes is not None
-    kept = torch.tensor([*range(lags), *range(lags, length, merged)], device=feed.pool.device)
-    ends = kept[:-1].expand(count, -1), kept[1:].expand(count, -1)
-    actions, dts = merge_steps(batch.actions.double(), batch.dts, *ends)
-    codes = batch.codes[:, kept[feed.model.span - 1 :] + 1 - feed.model.span]
-    return batch._replace(codes=codes, actions=actions.to(batch.actions), dts=dts)
 
 
 @register_optimiser("lm")
@@ -78,14 +56,18 @@ class LevenbergMarquardt(Optimiser):
                 f"The stage {stage.name!r} trains {len(start):,}, of {' and '.join(stage.trains)}."
             )
         tuning = bool(self.model.metrics.get("steps"))
-        networks = {
-            part.get_parameter(name)
+        networks = [
+            [part.get_parameter(name) for name in part.network_weights]
             for part in (self.model.layout, self.model.field)
-            for name in part.network_weights
-        }
-        held = [torch.full_like(p, tuning or p in networks) for p in self.parameters]
-        self.held = parameters_to_vector(held).double() / PRIOR_SPREAD**2  # the prior's precision
-        self.centre, self.reviewed = start * tuning, start.clone()
+            if part.network_weights
+        ]
+        inner, outer = {p for net in networks for p in net}, {net[-1] for net in networks}
+        # The prior holds a network's output near zero, and its features near where they start.
+        held = [torch.full_like(p, tuning or p in inner) for p in self.parameters]
+        self.held = parameters_to_vector(held).double() / PRIOR_SPREAD**2  # its precision
+        centres = [p.detach() * (tuning or p not in outer) for p in self.parameters]
+        self.centre, self.reviewed = parameters_to_vector(centres).double(), start.clone()
+        self.fresh = any(not layer.any() for layer in outer)
         self.damping = torch.ones((), dtype=torch.float64)
         self.most_horizon = -(-feed.most_horizon // stage.merged)
         self.batch = torch.tensor([stage.batch_size, min(stage.horizon, self.most_horizon), 0])
@@ -102,7 +84,7 @@ class LevenbergMarquardt(Optimiser):
     @torch.no_grad()
     def score(self, validation: Feed) -> float:
         horizon, generator = 4 * self.stage.horizon, torch.Generator().manual_seed(0)
-        batch = _windows(validation, VALIDATION_WINDOWS, horizon, self.stage.merged, generator)
+        batch = draw_windows(validation, VALIDATION_WINDOWS, horizon, generator)
         return forecast_error(Simulation(self.model, [], batch).run()[1].cpu().numpy())
 
     def _weights(self) -> Tensor:
@@ -119,8 +101,10 @@ class LevenbergMarquardt(Optimiser):
         """Under torchrun, every process takes the same step."""
         self.model.eval()
         generator = torch.Generator().manual_seed(hash((self.model.config.seed, schedule.at.step)))
+        if schedule.at.optimiser_step == 0:
+            self._shorten(generator)
         count, horizon, _ = self.batch.tolist()
-        batch = _windows(self.feed, count, horizon, self.stage.merged, generator)
+        batch = draw_windows(self.feed, count, horizon, generator)
         simulation = Simulation(self.model, self.parameters, batch)
         start = self._weights().float().requires_grad_()
         states, errors = simulation.run(start)
@@ -137,29 +121,60 @@ class LevenbergMarquardt(Optimiser):
         parallel.copy_from_first([*self.parameters, *self.state().values()])
         return {"simulation": torch.tensor(loss)}
 
+    @torch.no_grad()
+    def _shorten(self, generator: torch.Generator) -> None:
+        """Begin with forecasts that are of some use. Longer ones would pull towards the mean."""
+        count, horizon, _ = self.batch.tolist()
+        batch = draw_windows(self.feed, VALIDATION_WINDOWS, horizon, generator)
+        squares = Simulation(self.model, [], batch).run()[1].square().mean(0).amax(1)
+        useful = min(int((squares < POOR).cumprod(0).sum()), horizon // (4 if self.fresh else 1))
+        useful = max(LEAST_HORIZON, useful)
+        if 2 * useful <= horizon:
+            self.batch[:2] = torch.tensor([count * min(4, horizon // useful), useful])
+
     def _review(self, progress: float, errors: Tensor, done: float) -> None:
         """`progress` is on windows that the recent steps did not choose."""
         self.reviewed.copy_(self._weights())
         count, horizon, level = self.batch.tolist()
         stalled = not progress > STALLED
-        if level == LEVELS:
+        late, first = done > 1 - 0.5 ** (level + 1), min(self.stage.horizon, self.most_horizon)
+        quarters = [float(part.square().mean((0, 1)).max()) for part in errors.chunk(4, 1)]
+        if horizon < first and not level and quarters[-1] < 2 * POOR:
+            if stalled or late or quarters[-1] < POOR / 8:
+                self.batch[:2] = torch.tensor(
+                    [max(self.stage.batch_size, count // 2), min(first, 2 * horizon)]
+                )
+        elif level == LEVELS:
             self.stalls.copy_(stalled * (self.stalls + 1))
-        elif stalled or done > 1 - 0.5 ** (level + 1):
-            quarters = [float(part.square().mean()) for part in errors.chunk(4, 1)]
+        elif stalled or late:
             longer = min(2 * horizon, self.most_horizon)
-            if longer > horizon and quarters[-1] > 1.2 * quarters[len(quarters) // 3]:
+            if longer > horizon and 2 * POOR > quarters[-1] > 1.2 * quarters[len(quarters) // 3]:
                 horizon = longer  # errors still grow with the lead
             elif count * horizon * self.stage.merged < 8 * self.feed.data.steps:
                 count *= 2
             else:
                 level = LEVELS - 1  # the windows cover the data already
             self.batch.copy_(torch.tensor([count, horizon, level + 1]))
+            self.damping.clamp_(max=1)  # a run of refused steps may be what stalled it
 
     def _prior(self, errors: Tensor) -> Tensor:
         """[P]: the prior's precision, beside a loss that is a mean over independent errors."""
         alike = (errors[:, 1:] * errors[:, :-1]).sum((0, 1)) / (errors.square().sum((0, 1)) + 1e-20)
         independent = ((1 - alike) / (1 + alike)).clamp(1 / errors.shape[1], 1).sum()
         return self.held / (self.feed.data.steps * independent)
+
+    def _limits(self) -> tuple[Tensor, Tensor]:
+        """The field's excess [K], and its Jacobian [K, P]."""
+        excess = self.model.field.excess().to(self.centre)
+        if not excess.requires_grad:
+            return excess[:0], self.centre.new_zeros(0, len(self.centre))
+        rows = (
+            torch.autograd.grad(x, self.parameters, retain_graph=True, materialize_grads=True)
+            for x in excess
+        )
+        return excess.detach(), torch.stack(
+            [torch.cat([x.flatten() for x in row]) for row in rows]
+        ).double()
 
     def _descend(
         self,
@@ -191,10 +206,12 @@ class LevenbergMarquardt(Optimiser):
             return misses, _loss(misses) + float(prior @ (away + change).square())
 
         gradient, loss = slope(now, 0 * away), _loss(now) + float(prior @ away.square())
+        limits = self._limits()
         for _ in range(ATTEMPTS):
             damping = float(self.damping)
-            root, failed = torch.linalg.cholesky_ex(curvature + torch.diag(prior + damping))
-            change = -torch.cholesky_solve(gradient[:, None], root)[:, 0]
+            root, change, failed = _solve(
+                curvature + torch.diag(prior + damping), gradient, *limits
+            )
             promised = float(damping * change @ change - gradient @ change)
             misses, reached = (now, math.inf) if failed else tried(change)
             # A sketch errs, and the valleys are curved. Further steps with the same Jacobian,
@@ -212,13 +229,31 @@ class LevenbergMarquardt(Optimiser):
                 if len(tries) > CORRECTIONS or loss - reached >= 0.5 * promised:
                     reached = tried(change)[1]
                     break
-            if reached < loss:
+            if reached < loss and promised > 0:
                 share = min(1.0, 1.5 * (loss - reached) / promised)
                 self.damping.mul_(max(1 / 3, 1 - (2 * share - 1) ** 3)).clamp_(min=1e-8)
                 return loss - reached
             self.damping.mul_(5).clamp_(max=1e12)
         self._set(origin)
         return 0.0
+
+
+def _solve(
+    matrix: Tensor, gradient: Tensor, excess: Tensor, slopes: Tensor
+) -> tuple[Tensor, Tensor, bool]:
+    """A Cholesky factor, the step, and whether that failed. A stiff spring holds each limit that
+    the step would cross."""
+    for last in (False, True):
+        root, failed = torch.linalg.cholesky_ex(matrix)
+        change = -torch.cholesky_solve(gradient[:, None], root)[:, 0]
+        crossed = excess + slopes @ change > 0
+        if last or not crossed.any():
+            break
+        normals = slopes[crossed]
+        softness = (normals.T * torch.cholesky_solve(normals.T, root)).sum(0)
+        springs = normals.T * (1e4 / softness)
+        matrix, gradient = matrix + springs @ normals, gradient + springs @ excess[crossed]
+    return root, change, bool(failed)
 
 
 def _mixed(
