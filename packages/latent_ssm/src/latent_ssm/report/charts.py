@@ -16,7 +16,7 @@ from latent_ssm.evaluation.results import LEVEL, ErrorCurve, InputCheck, StateCh
 from latent_ssm.files import Json, Purpose, StrPath, replacing
 
 MODEL, TRUE, BASELINE, FAINT = "#1f6fb2", "#20262e", "#d9701a", "#8a94a0"
-BAND = "#c5def5"
+BAND = "#d6e8f8"
 SIZE, TALL = (4.4, 2.9), (4.4, 3.5)
 PATHS_SHOWN = 20
 STYLE = {
@@ -58,8 +58,8 @@ def embedded(figure: Figure) -> str:
     return data_uri(buffer.getvalue(), "svg+xml")
 
 
-def new_chart(xlabel: str, ylabel: str) -> tuple[Figure, Axes]:
-    figure = Figure(SIZE, layout="constrained")
+def new_chart(xlabel: str, ylabel: str, size: tuple[float, float] = SIZE) -> tuple[Figure, Axes]:
+    figure = Figure(size, layout="constrained")
     return figure, figure.add_subplot(xlabel=xlabel, ylabel=ylabel)
 
 
@@ -199,8 +199,9 @@ def losses(points: list[Json]) -> Figure:
         values = [point["losses"].get(name, np.nan) for point in points]
         axes.plot([point["step"] for point in points], values, ".-", ms=2, lw=1, label=name)
     if axes.lines:
-        axes.set_yscale("symlog")
-        axes.yaxis.set_major_formatter("{x:g}")
+        if np.ptp(axes.get_ylim()) > 10:  # a narrower symlog axis has no ticks
+            axes.set_yscale("symlog")
+            axes.yaxis.set_major_formatter("{x:g}")
         add_legend(axes)
     return figure
 

@@ -166,7 +166,7 @@ def _dynamics(model: LatentSSM, result: Evaluation) -> Json:
         "problem": None,
         "pairs": pairs,
         "poles": poles,
-        "rates": rates,
+        "rates": rates if model.spec.field.kind != "linear" else None,  # which has but one
         "contracting": float(np.mean(rates > 0)),
         "median_rate": float(np.median(rates)),
         "equilibria": [

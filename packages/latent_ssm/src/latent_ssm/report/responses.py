@@ -78,7 +78,7 @@ def estimate_spectra(data: Trajectories) -> Spectra | None:
 
 
 def step_chart(seconds: np.ndarray, changes: np.ndarray) -> Figure:
-    figure, axes = new_chart("seconds after the step", "change of the output")
+    figure, axes = new_chart("seconds after the step", "change of the output", TALL)
     axes.axhline(0, color=FAINT, lw=1)
     axes.plot(seconds, changes, color=MODEL)
     return figure
