@@ -137,7 +137,7 @@ def trial(seed: int, config: latent_ssm.Config, runs: Path | None) -> Json:
     if kind == "untrained":
         config = latent_ssm.Config(field="mlp", steps=int(rng.integers(10, 60)))
     run = runs and runs / str(seed)
-    if run and run.exists():
+    if run and (run / "config.json").exists():
         model = latent_ssm.load(run)
     else:
         model = latent_ssm.train(data, config, out=run, progress=False)

@@ -76,5 +76,11 @@ def test_each_input_is_judged_alone():
     assert find_faults(log, False) == [None, "collinear", "collinear", "constant", "feedback"]
 
 
-def test_feedthrough_is_no_feedback():
-    assert find_faults(record(lambda k, x: WHITE[0, k], direct=0.5), feedthrough=True) == [None]
+@pytest.mark.parametrize("pushes", [WHITE[0], WHITE[0].repeat(7), SMOOTH])
+def test_feedthrough_is_no_feedback(pushes):
+    assert find_faults(record(lambda k, x: pushes[k], direct=0.5), feedthrough=True) == [None]
+
+
+def test_feedback_does_not_pass_for_feedthrough():
+    log = record(lambda k, x: -np.tanh(x[0]), kicks=0.3)
+    assert find_faults(log, feedthrough=True) == ["feedback"]

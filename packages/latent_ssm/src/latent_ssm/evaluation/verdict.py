@@ -19,6 +19,7 @@ USEFUL_BELOW = 0.8
 GOOD_FIT = 75.0  # percent
 BEATEN_TIMES, BEATEN_POINTS = 1.5, 5.0  # in RMSE and in fit, by the linear model
 LINEAR_WORKS = 30.0  # percent fit
+FEWEST_SAMPLES = 20
 MOST_NAMED = 4
 SUBJECTS = {
     "label": "the labels",
@@ -121,7 +122,10 @@ def judge(
     if simulation and simulation.diverged:
         doubts.append("The free simulation diverges, as only that of an unstable machine should.")
 
-    sound = not unsure and outputs[0].curve.kind != "latent"
+    if scant := simulation is not None and simulation.samples < FEWEST_SAMPLES:
+        doubts.append("So few samples were scored that luck may decide. Evaluate on more data.")
+
+    sound = not (unsure or scant) and outputs[0].curve.kind != "latent"
     uses = {f"Forecasts of up to {figure(seconds)} s": sound and all(x.forecasts for x in outputs)}
     if scored := [x for x in outputs if x.simulated and x.simulated.fit_percent is not None]:
         uses["Long simulations"] = not doubts and all(x.fit >= GOOD_FIT for x in scored)

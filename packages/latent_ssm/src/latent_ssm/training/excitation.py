@@ -11,7 +11,7 @@ FEWEST_CHANGES = 6
 CHANGE = 0.05  # of an input's range
 LEAST_OWN_SHARE = 0.005  # of its variance
 FEWEST_SINES, MOST_SINES = 4, 8
-LEFT_BY_SINES = 0.01  # of its variance
+LEFT_BY_SINES, LEFT_BY_READINGS = 0.01, 0.001  # of its variance
 MOST_LAGS, MOST_TERMS, MOST_READINGS = 8, 128, 8
 MOST_ROWS, CHUNK_ROWS, WAVES = 4096, 1 << 16, 96
 RIDGE = 1e-9
@@ -44,6 +44,8 @@ def find_faults(log: Log, feedthrough: bool) -> list[Fault | None]:
     applied = inputs[log.rows()]
     beside_others = _unexplained_by_others(applied.T @ applied / len(applied))
     shares = own_shares(log, feedthrough)
+    if feedthrough:
+        shares[_obeys_readings(log)] = 0
     # A thinned sine is still a sine. Thinning twice tells it from a pulse train that aliases.
     skip = 1 + int(log.lengths.max()) // MOST_ROWS
     skips = (skip, skip + 1) if skip > 1 else (1,)
@@ -141,6 +143,22 @@ def own_shares(log: Log, feedthrough: bool) -> np.ndarray:
     known = np.delete(sample, range(outputs * (not feedthrough), width), 1)
     recent = log.readings.shape[1] * (not feedthrough) + width
     return np.asarray(innovations * gains * _left_by_bends(known, recent, sample[:, outputs:width]))
+
+
+def _obeys_readings(log: Log) -> np.ndarray:
+    """[m]: which inputs the last two readings fix, as a controller that passes for feedthrough.
+
+    An input that is held, or is nearly white, is no such controller's.
+    """
+    rows = log.rows(1)
+    rows = rows[:: 1 + len(rows) // MOST_ROWS]
+    now, before = log.inputs[rows], log.inputs[rows - 1]
+    known = np.column_stack([log.readings[rows], log.readings[rows - 1], np.ones(len(rows))])
+    linear = (now - known @ np.linalg.lstsq(known, now, rcond=None)[0]).var(0)
+    fixed = linear * _left_by_bends(known, known.shape[1] - 1, now) < LEFT_BY_READINGS
+    inside = (now > now.min(0)) & (now < now.max(0))  # a saturated controller holds too
+    held = ((now == before) & inside).sum(0) >= inside.sum(0) / 2
+    return np.asarray(fixed & ~held & ((now * before).mean(0) > 0.3))
 
 
 def _left_by_bends(known: np.ndarray, recent: int, inputs: np.ndarray) -> np.ndarray:

@@ -15,7 +15,7 @@ LEAST_RATIO = 1.1  # by which forecasts must get worse when they are given wrong
 LEAST_EFFECT = 0.005  # of a coordinate's spread
 NOTABLE_ERROR = 0.1  # likewise
 FOLLOWS = 0.4  # the correlation of errors with an input whose effect was missed
-STANDARD_ERRORS = 3.0
+STANDARD_ERRORS = 4.0
 MOST_STEPS = 400
 
 
