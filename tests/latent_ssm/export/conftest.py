@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from scipy import signal
 
 import latent_ssm
 
@@ -52,3 +53,25 @@ def compiled():
     if shutil.which("gcc") is None:
         pytest.skip("gcc is not installed")
     return Compiled
+
+
+class Oven:
+    """Heat warms a wall, which warms the air. A draught cools the air. Only the air is read."""
+
+    STEP, PUSH = np.array([[0.8, 0], [0.1, 0.9]]), np.array([[0.16, 0], [0, -0.2]])
+
+    def __init__(self):
+        rng = np.random.default_rng(0)
+        inputs = rng.uniform(0, [100, 8], (80, 2)).repeat(10, 0)
+        states = signal.dlsim((self.STEP, self.PUSH, np.eye(2), np.zeros((2, 2)), 1), inputs)[1]
+        readings = rng.normal(20 + states[:, 1:], 0.02)
+        names = {"columns": ["temp"], "input_columns": ["heat", "draught"]}
+        self.data = latent_ssm.Trajectories.from_arrays([readings], [inputs[:-1]], dt=1.0, **names)
+        config = latent_ssm.Config(field="modal", order=2, history=4, feedthrough=True, steps=40)
+        self.model = latent_ssm.train(self.data, config, progress=False)
+
+
+@pytest.fixture(scope="session")
+def oven():
+    """Its model has a plain state, a network, and inputs that reach the output at once."""
+    return Oven()

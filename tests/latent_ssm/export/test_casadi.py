@@ -1,4 +1,7 @@
 import json
+import runpy
+from importlib.util import find_spec
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -41,3 +44,13 @@ def test_a_model_leaves_out_what_it_lacks_and_no_older_file_stands_in(stored, tm
     expected = model.rollout(state, future)[0, 0]
     np.testing.assert_allclose(step(state[0], future[0, 0]).full().ravel(), expected, atol=1e-4)
     assert json.loads((tmp_path / "model.json").read_text())["state_size"] == model.state_size
+
+
+def test_the_example_steers_a_learned_model_with_do_mpc(oven, tmp_path):
+    if find_spec("do_mpc") is None:
+        pytest.skip("do-mpc is not installed")
+    latent_ssm.export_casadi(oven.model, tmp_path)
+    run = runpy.run_path(str(Path(__file__).parents[3] / "examples" / "run_do_mpc.py"))["run"]
+    first, *_, last = (reading for _, reading, _ in run(tmp_path, "temp", 40, steps=25))
+    assert abs(first - 40) > 5
+    assert last == pytest.approx(40, abs=0.2)

@@ -103,6 +103,7 @@ class LQR(Controller):
         self._design_observer(dynamics)
         self._design_feedback(dynamics, np.linalg.pinv(slopes))
         self._sizes = [len(self.linear.A), len(self.linear.C), len(held), 1, 1, 1]
+        self.last_action = slice(sum(self._sizes[:2]), sum(self._sizes[:3]))  # in the memory
         self.reset()
 
     def _design_observer(self, dynamics: Dynamics) -> None:

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import jinja2
 import torch
 
+from latent_ssm.control.lqr import LQR
 from latent_ssm.errors import ConfigError, LatentSSMError, import_extra
-from latent_ssm.export import graphs
+from latent_ssm.export import feedback, graphs
 from latent_ssm.export.graphs import Graph
 from latent_ssm.files import Purpose, StrPath, write_files
 from latent_ssm.model.api import LatentSSM
@@ -66,12 +67,17 @@ def _render(template: str, **values: Any) -> bytes:
 
 @torch.no_grad()
 def export_c(
-    model: LatentSSM, folder: StrPath, *, dt: float | None = None, name: str = "model"
+    model: LatentSSM,
+    folder: StrPath,
+    *,
+    controller: LQR | None = None,
+    dt: float | None = None,
+    name: str = "model",
 ) -> dict[str, float]:
     """Write `name`.h and `name`.c, after checking their functions against torch.
 
-    They are for `dt` seconds between observations, by default the data's. Returns the largest
-    difference found for each function.
+    They are for `dt` seconds between observations, by default the controller's or the data's.
+    Returns the largest difference found for each function.
     """
     casadi = import_extra("casadi", "casadi")
     from latent_ssm.export.tracing import trace
@@ -79,7 +85,9 @@ def export_c(
     if not re.fullmatch(r"[a-z][a-z0-9]*(_[a-z0-9]+)*", name) or name == "casadi":
         raise ConfigError(f"name is {name!r}; expected a C name in lower case, such as oven_2.")
     model = graphs.exportable(model, folder, (f"{name}.h", f"{name}.c"))
-    dt = graphs.sample_time(model, dt)
+    if controller is not None:
+        feedback.require_suitable(controller, model, dt)
+    dt = graphs.sample_time(model, controller.dt if controller else dt)
     if refusal := graphs.encoder_refusal(model, dt):
         raise LatentSSMError(f"This model cannot be written as C. {refusal}")
     wanted = {
@@ -87,6 +95,9 @@ def export_c(
         "step": graphs.step(model, dt),
         "output": graphs.output(model),
     }
+    if controller is not None:
+        wanted |= {"embed": feedback.embedding(controller.model)}
+        wanted |= {"feedback": feedback.feedback(controller)}
     options = {"casadi_int": "int", "verbose": False, "with_export": False, "avoid_stack": True}
     generator, differences = casadi.CodeGenerator(name, options | {"prefix": f"{name}_graph"}), {}
     for key, graph in wanted.items():
@@ -96,7 +107,8 @@ def export_c(
     work = _work_sizes(code)
     work["given"] = max(sum(x.size for x in routine.inputs) for routine in routines.values())
     values = graphs.manifest(model) | {"dt": dt, "history": graphs.history_at(model, dt)}
-    values |= {"name": name, "routines": routines, "work": work, "code": code, "model": model}
+    values |= {"name": name, "routines": routines, "work": work, "code": code}
+    values |= {"model": model, "controller": controller}
     files = {f"{name}.{end}": _render(f"model.{end}.j2", **values) for end in "hc"}
     write_files(folder, files, Purpose.EXPORT)
     return differences
