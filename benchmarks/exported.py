@@ -1,4 +1,7 @@
-"""A step of the controller exported as C, beside one of do-mpc on the true equations."""
+"""A step of the controller exported as C, beside one of do-mpc on the true equations.
+
+It takes the models that `python -m benchmarks.control_rigs` has trained.
+"""
 
 import argparse
 import ctypes
@@ -23,12 +26,12 @@ DRIVER = """
 static model_controller controller;
 int size(void) { return sizeof controller; }
 void start(void) { model_controller_init(&controller); }
-void step(const double *reading, double *action) {
+void act(const double *reading, double *action) {
     model_controller_step(&controller, reading, action);
 }
 void replay(const double *readings, int steps, double *action) {
     start();
-    for (int k = 0; k < steps; ++k) step(readings + k * MODEL_SENSORS, action);
+    for (int k = 0; k < steps; ++k) act(readings + k * MODEL_SENSORS, action);
 }
 """
 
@@ -50,7 +53,7 @@ class Compiled:
 
     def act(self, reading: np.ndarray, applied_action: object = None) -> np.ndarray:
         self.readings.append(reading)
-        self.library.step(*map(np.ctypeslib.as_ctypes, (reading, self.action)))
+        self.library.act(*map(np.ctypeslib.as_ctypes, (reading, self.action)))
         return self.action.copy()
 
     def microseconds(self) -> float:
@@ -90,13 +93,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--plants", nargs="+", choices=list(PLANTS), default=list(PLANTS))
-    add("--steps", type=int, help="of training (default: two minutes at most)")
-    add("--output", type=Path, default=Path("runs/benchmarks/rigs"), help="keeps the models")
+    add("--steps", type=int, help="as given to control_rigs")
+    add("--models", type=Path, default=Path("runs/benchmarks/rigs"), help="its --output")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     print("|", " | ".join(COLUMNS), "|\n|", " | ".join(["---"] * len(COLUMNS)), "|")
     for name in arguments.plants:
-        model = learned(name, arguments.steps, arguments.output)
+        run = arguments.models / f"{name}-{arguments.steps or 'default'}"
+        model = latent_ssm.load(run)
         with tempfile.TemporaryDirectory() as folder:
             print("|", " | ".join([name, *compare(PLANTS[name], model, Path(folder))]), "|")
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 import latent_ssm
 
@@ -54,3 +55,27 @@ def test_the_example_steers_a_learned_model_with_do_mpc(oven, tmp_path):
     first, *_, last = (reading for _, reading, _ in run(tmp_path, "temp", 40, steps=25))
     assert abs(first - 40) > 5
     assert last == pytest.approx(40, abs=0.2)
+
+
+class Swing(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stiffness = torch.nn.Parameter(torch.tensor(3.0))
+
+    def forward(self, state, inputs):
+        rate = torch.zeros_like(state)
+        rate[:, 0] = state[:, 1]
+        rate[:, 1] = 2 * inputs[:, 0] - self.stiffness * state[:, 0].sin() - 0.4 * state[:, 1]
+        return rate
+
+
+def test_the_users_own_equations_are_exported(machines, tmp_path):
+    states, actions = machines.simulate(machines.spring, 2, episodes=6)
+    data = latent_ssm.Trajectories.from_arrays(states[..., :1], actions, dt=0.1)
+    config = latent_ssm.Config(steps=10, history=3, remainder=False)
+    model = latent_ssm.train(data, config, physics=Swing(), progress=False)
+    latent_ssm.export_casadi(model, tmp_path)
+    encoder, step, output = load(tmp_path, "encoder", "step", "output")
+    state = step(encoder(states[0, :3, :1].T, actions[0, :2].T), actions[0, 2])
+    expected = model.predict(states[:1, :3, :1], actions[:1, :2], actions[:1, 2:3])
+    assert float(output(state, 0)[1]) == pytest.approx(expected.item(), abs=1e-5)

@@ -9,14 +9,14 @@ from latent_ssm.cli import main
 
 pytest.importorskip("casadi")
 
-DESIGN = {"disturbances": ["draught"], "action_high": {"heat": 80}, "rate_limit": {"heat": 15}}
+DESIGN = {"disturbances": ["draught"], "action_high": {"heat": 66}, "rate_limit": {"heat": 15}}
 
 
 @pytest.fixture(scope="module")
 def call(oven, compiled, tmp_path_factory):
     run = tmp_path_factory.mktemp("oven")
     oven.model.save(run)
-    options = "--goal temp=50 --disturbance draught --action-high heat=80 --rate-limit heat=15"
+    options = "--goal temp=50 --disturbance draught --action-high heat=66 --rate-limit heat=15"
     result = CliRunner().invoke(main, ["export", str(run), "--format", "c", *options.split()])
     assert result.exit_code == 0, result.output
     return compiled(run / "c" / "model.c")
@@ -43,8 +43,8 @@ def test_a_load_leaves_no_offset_and_the_limits_hold(oven, call, goal):
     heat = np.array(actions)[:, 0]
     assert readings[-1][0] == pytest.approx(goal or 50, abs=0.01)
     assert np.abs(np.diff(heat)).max() <= 15
-    assert heat.max() <= 80
-    assert goal or heat.max() == 80
+    assert heat.max() <= 66
+    assert goal or heat.max() == 66
 
 
 def test_it_acts_as_in_python_through_missing_and_wild_readings(oven, call):

@@ -1,4 +1,5 @@
 import json
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -85,3 +86,14 @@ def test_the_outputs_keep_angles_stops_and_the_digits_of_float64(stored, tmp_pat
     assert np.float64(state[:, far["index"]]) * far["scale"] + far["mean"] == pytest.approx(
         sensors[:, 2], abs=1e-5
     )
+
+
+def test_a_plain_state_is_read_through_the_outputs_alone(oven, tmp_path):
+    model, episode = oven.model, oven.data[0]
+    latent_ssm.export_onnx(model, tmp_path)
+    assert "sensors" not in json.loads((tmp_path / "model.json").read_text())
+    readings, actions, n = episode.observations[:31], episode.actions[:30], model.history
+    forecast = runpy.run_path(str(EXAMPLE))["forecast"]
+    columns = forecast(tmp_path, {"observations": readings, "actions": actions})[1]
+    expected = model.predict(readings[None, :n], actions[None, : n - 1], actions[None, n - 1 :])
+    np.testing.assert_allclose(columns["temp"], expected[0, :, 0], atol=1e-4)

@@ -32,7 +32,7 @@ def export_command(run: Path, kind: str, output: Path | None, **options: Any) ->
     import latent_ssm
 
     given = {key: value for key, value in options.items() if value is not None}
-    keywords = {key: given.pop(key) for key in ("dt", "name") if key in given}
+    keywords: dict[str, Any] = {key: given.pop(key) for key in ("dt", "name") if key in given}
     regulated = given.pop("lqr") or any(value != {} for value in given.values())
     if kind != "c" and (regulated or "name" in keywords):
         raise click.UsageError("A controller and --name are for C alone. Add --format c.")
