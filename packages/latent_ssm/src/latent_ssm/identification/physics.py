@@ -23,14 +23,18 @@ RUN_STEPS, RUN_WINDOWS = 300, 8
 REMAINDER_WIDTH = 8
 SHOWN = 0.03  # of the rates
 MOST_LOST = 0.04  # of an input's variance, by taking its mean over a stride
-STAGE = Stage(
-    name="physics",
-    trains=("dynamics",),
-    share=1,
-    horizon=16,
-    batch_size=64,
-    learning_rate=1,
-    optimiser="lm",
+# Short forecasts lead in from a poor guess. Long ones weigh what only a simulation shows.
+STAGES = tuple(
+    Stage(
+        name=name,
+        trains=("dynamics",),
+        share=1,
+        learning_rate=1,
+        optimiser="lm",
+        horizon=horizon,
+        batch_size=count,
+    )
+    for name, horizon, count in (("short forecasts", 16, 64), ("simulations", 128, 32))
 )
 
 
@@ -108,7 +112,7 @@ def with_physics(
         "layout": Part.model_validate({"kind": "physical", "settings": layout}),
         "field": Part.model_validate({"kind": "physics", "settings": field}),
         "substeps": config.substeps or substeps,
-        "stages": (STAGE,),
+        "stages": STAGES,
         "guesses": (*kept, *guesses),
         "calibration": arrays,
     }
