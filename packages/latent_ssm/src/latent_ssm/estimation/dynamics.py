@@ -37,18 +37,18 @@ class Dynamics:
         self.input_scales = model.actions.scale.double().numpy()
         self.scales = np.append(spreads.clip(min=0.01 * spreads.max()), self.input_scales)
         self.nudges = np.diag(NUDGE * self.scales)
-        self._flows: dict[float, Flow] = {}  # by their seconds
+        self.flows: dict[float, Flow] = {}  # by their seconds
 
     def step(self, seconds: float) -> Function:
         """The state after `seconds` of each action."""
         model = self.model
-        if seconds not in self._flows:
-            if len(self._flows) > 2:  # uneven time never repeats a step
-                self._flows.clear()
+        if seconds not in self.flows:
+            if len(self.flows) > 2:  # uneven time never repeats a step
+                self.flows.clear()
             with torch.no_grad():
                 counts = [model.substeps_for(seconds)]
-                (self._flows[seconds],) = model._flows(torch.full((1, 1), seconds), counts, None)
-        flow = self._flows[seconds]
+                (self.flows[seconds],) = model.flows(torch.full((1, 1), seconds), counts, None)
+        flow = self.flows[seconds]
         return lambda states, actions: flow(states.T, model.drive(actions)).T
 
     @torch.inference_mode()

@@ -173,7 +173,7 @@ class Network(nn.Module):
 
     def stepper(self, actions: Tensor, dts: Tensor) -> Step:
         """The steps of a history, whose `actions` [B, n - 1, m] are standardised."""
-        flows = list(self._flows(dts, [None] * dts.shape[1], self.fixed_solver))
+        flows = list(self.flows(dts, [None] * dts.shape[1], self.fixed_solver))
         return lambda state, k: flows[k](state.T, self.field.drive(actions[:, k])).T
 
     def observe_along(
@@ -240,7 +240,7 @@ class Network(nn.Module):
             states = flow(states, drive)
         return states.clamp(*self.bounds[..., None]) if bounded else states
 
-    def _flows(
+    def flows(
         self, dts: Tensor, substeps: Sequence[int | None], solver: str | None
     ) -> Iterator[Flow]:
         """`_flow` for each of `dts` [B, H]. Exponentials are taken together, or only once."""
@@ -288,7 +288,7 @@ class Network(nn.Module):
         """The states [B, H, D] after each of the actions [B, H, m], held for `dts` [B, H]."""
         counts = substeps if isinstance(substeps, Sequence) else [substeps] * dts.shape[1]
         states, drives = [state.T], self.drive(actions).unbind(1)
-        for flow, drive in zip(self._flows(dts, counts, solver), drives, strict=True):
+        for flow, drive in zip(self.flows(dts, counts, solver), drives, strict=True):
             states.append(flow(states[-1], drive))
         return torch.stack(states[1:]).permute(2, 0, 1).contiguous()
 
