@@ -113,3 +113,24 @@ def test_bad_settings(spring, settings, error, message):
 def test_models_that_cannot_steer_are_refused(machine, spring, b, options, message):
     with pytest.raises(ControlError, match=message):
         Planner(machine(spring.a, b, **options).model, [0.0])
+
+
+def test_a_weak_motor_swings_up_an_angle_that_does_not_wrap(machine):
+    """The angle is 3 x. Nothing marks it as one, so the planner must notice that it swings back."""
+    model = machine([[0, 1], [-4, 0]], [[0], [4]]).model
+    planner = Planner(model, [np.pi / 3], -0.15, 0.15, candidates=64, iterations=2)
+    model.field.learned = lambda _: (
+        lambda s: torch.stack([0 * s[0], 4 * (s[0] - (3 * s[0]).sin() / 3)])
+    )
+    state = np.zeros((1, 2))
+    for _ in range(110):
+        state = model.rollout(state, planner.act(state[0, :1])[None, None])[:, 0]
+    assert state[0] == pytest.approx([np.pi / 3, 0], abs=0.02)
+
+
+def test_a_machine_that_goes_the_wrong_way_for_longer_than_the_plan_settles(machine):
+    """A zero at +0.2 per second: a step of the input shows the wrong sign for 60 steps."""
+    contrary = machine([[0, 1], [-0.16, -0.8]], [[-0.8], [0.8]])
+    positions, _ = contrary.run(Planner(contrary.model, [0.3]), [0, 0], 300)
+    assert positions.min() < -0.1
+    assert positions[250:] == pytest.approx(0.3, abs=0.01)

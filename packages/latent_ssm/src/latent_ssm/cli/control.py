@@ -216,11 +216,10 @@ def control_command(
     goal = options["goal"] or options["reference"] or "the model's least stable equilibrium"
     if isinstance(goal, dict):
         goal = ", ".join(f"{name} {value}" for name, value in goal.items())
-    for heading, text in [("Goal", goal), *outcome.summary(model)]:
+    for heading, text in [("Goal", goal), *outcome.summary(controller)]:
         click.echo(f"{heading:<9} {text}")
     if path.suffix.lower() == ".png":
-        limits = [options[name] or {} for name in ("output_low", "output_high")]
-        plot_loop(path, controller, outcome, limits)
+        plot_loop(path, controller, outcome)
         click.echo(f"{'Plot':<9} {path}")
     elif outcome.frames is None:
         click.echo("The env does not render, so there is no video. Ask for a .png.", err=True)

@@ -1,7 +1,7 @@
 """Run a controller on a Gymnasium environment, as `latent-ssm control` does."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,12 +42,13 @@ class Outcome:
     frames: np.ndarray | None  # uint8 [F, H, W, 3], if the env renders
     fps: float
 
-    def summary(self, model: LatentSSM) -> list[tuple[str, str]]:
+    def summary(self, controller: Controller) -> list[tuple[str, str]]:
         """Headings and their lines."""
         first, last = self.distances[[0, -1]]
         numbers = {k: v for k, v in self.info.items() if isinstance(v, int | float | np.number)}
         columns = self.actions.reshape(len(self.actions), -1).T
-        inputs = zip(model.description.actions.column_names, columns, strict=True)
+        inputs = zip(controller.model.description.actions.column_names, columns, strict=True)
+        limited = [(name, self.outputs[name]) for name in controller.output_limits.names]
         troubles = {
             "no plan was found": sum(bool(s.failure) for s in self.statuses),
             "output limits could not be met": sum(bool(s.exceeded) for s in self.statuses),
@@ -59,7 +60,8 @@ class Outcome:
             "Steps": f"{len(self.actions)}{', ended by the env' if self.terminated else ''}",
             "Distance": f"{first:.2%} of the data's spread at the start, {last:.2%} at the end",
             "Ends at": ", ".join(f"{name} {self.outputs[name][-1]:.6g}" for name in self.targets),
-            "Actions": ", ".join(f"{name} {x.min():.6g} to {x.max():.6g}" for name, x in inputs),
+            "Actions": _ranges(inputs),
+            "Limited": _ranges(limited),
             "Trouble": "; ".join(
                 f"{what} at {n} of the steps" for what, n in troubles.items() if n
             ),
@@ -69,6 +71,12 @@ class Outcome:
             "Env info": ", ".join(f"{name} {value:.4g}" for name, value in numbers.items()),
         }
         return [(heading, text) for heading, text in lines.items() if text]
+
+
+def _ranges(series: Iterable[tuple[str, np.ndarray]]) -> str:
+    """With more digits where a value is far from zero."""
+    parts = ((name, x, 12 if 0 < np.ptp(x) < 1e-3 * np.abs(x).max() else 4) for name, x in series)
+    return ", ".join(f"{name} {x.min():.{n}g} to {x.max():.{n}g}" for name, x, n in parts)
 
 
 def source_env(

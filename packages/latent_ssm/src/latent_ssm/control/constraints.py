@@ -79,7 +79,7 @@ class OutputLimits:
     def __init__(
         self, model: LatentSSM, low: Mapping[str, float] | None, high: Mapping[str, float] | None
     ) -> None:
-        given = {"output_low": low or {}, "output_high": high or {}}
+        self.given = given = {"output_low": low or {}, "output_high": high or {}}
         for argument, limits in given.items():
             if not isinstance(limits, Mapping):
                 raise ControlError(f"{argument} is {limits!r}; expected values by name, in a dict.")

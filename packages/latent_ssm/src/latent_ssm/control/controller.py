@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from latent_ssm.control import checks
-from latent_ssm.control.constraints import Limits
+from latent_ssm.control.constraints import Limits, OutputLimits
 from latent_ssm.control.goals import Goal
 from latent_ssm.errors import ControlWarning, ExtrapolationWarning
 from latent_ssm.estimation import readings
@@ -31,6 +31,7 @@ class Controller:
 
     def __init__(self, model: LatentSSM, limits: Limits, dt: float | None) -> None:
         self.model, self.limits = model, limits
+        self.output_limits = OutputLimits(model, None, None)
         self._clock = readings.Clock(model.dt if dt is None else dt)
         self.dt = self._clock.dt
         self.action_low, self.action_high = np.array([limits.low, limits.high], limits.dtype)

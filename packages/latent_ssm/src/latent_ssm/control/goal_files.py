@@ -34,7 +34,7 @@ def read_goal(path: StrPath, model: LatentSSM) -> Values:
     except (OSError, ValueError, EOFError) as error:
         raise ControlError(
             f"Cannot read the goal {path}: {error}. Expected a picture, or a .npy, .npz, .json or "
-            ".csv file."
+            ".csv file. A sensor is given as NAME=VALUE."
         ) from None
     if stream.kind != "image" or len(model.description.streams) > 1:
         raise ControlError(

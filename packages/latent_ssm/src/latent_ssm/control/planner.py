@@ -11,7 +11,7 @@ from latent_ssm.control.constraints import Limits, OutputLimits
 from latent_ssm.control.controller import Controller, Status
 from latent_ssm.control.costs import Tracking, UserCost
 from latent_ssm.control.goals import Goal
-from latent_ssm.control.searches.gauss_newton import gauss_newton
+from latent_ssm.control.searches.gauss_newton import gauss_newton, tail_spacing
 from latent_ssm.control.searches.problem import Plan, Problem
 from latent_ssm.control.searches.sampling import Sampling
 from latent_ssm.errors import ControlError
@@ -80,6 +80,7 @@ class Planner(Controller):
         self._iterations, self._weights = count("iterations", iterations), (weights, move_weights)
         self._near = max(NEAR_STEPS, 2 * model.timing.lags)  # a long history means slow motion
         self._far, self.horizon = max(FAR_STEPS, 2 * self._near), max(FAR_STEPS, self._near)
+        self._tailed, self._spacing = horizon is None, 0
         if horizon is not None:
             self._near = self._far = self.horizon = count("horizon", horizon, MOST_STEPS)
         self.step_seconds = max(self.dt, model.timing.stride_dt)
@@ -95,7 +96,10 @@ class Planner(Controller):
 
     def set_goal(self, goal: Values) -> None:
         """Steer to this goal from now on, keeping the state and the load."""
+        names = self.aim and self.aim.owners
         self._aim_at(goal, sequence=False)
+        if self.aim and self.aim.owners != names:  # other outputs may respond more slowly
+            self._path = None
 
     def _aim_at(self, given: Values, sequence: bool) -> None:
         self.aim = goal = Goal(self.observer.dynamics, given, sequence)
@@ -170,14 +174,17 @@ class Planner(Controller):
             far = away > REACHED
         if far or self._search == "sampling":
             return self._sample(problem, cost)
+        if path is None:
+            needed = self._tailed and not cost.goal.curved
+            self._spacing = tail_spacing(problem, cost, self.horizon) if needed else 0
         plan, actions = None, self._actions[: self.horizon]
         states = np.tile(problem.state, (self.horizon, 1)) if path is None else path
         for _ in range(self._iterations if path is None else 1):
-            if (plan := gauss_newton(problem, cost, actions, states)) is None:
+            if (plan := gauss_newton(problem, cost, actions, states, self._spacing)) is None:
                 return None
             actions, states = plan.actions, plan.states
         self._path, self._swinging = states, False
-        if plan and not self.output_limits.names and len(cost.goal.targets) == 1:
+        if plan and not (self.output_limits.names or self._spacing) and len(cost.goal.targets) == 1:
             away = self._distances(cost, states, plan.codes, problem.times(self.horizon))
             lost = away - np.minimum.accumulate(away)
             self._swinging = away.min() > REACHED and lost.max() > SWING

@@ -1,7 +1,5 @@
 """Draw a closed loop: outputs, inputs and their limits against time."""
 
-from collections.abc import Mapping
-
 import numpy as np
 from matplotlib import style
 from matplotlib.figure import Figure
@@ -11,21 +9,21 @@ from latent_ssm.control.controller import Controller
 from latent_ssm.files import Purpose, StrPath, replacing
 
 MOST_PANELS = 6  # of outputs, and of inputs
-STYLE = {"text.parse_math": False, "axes.grid": True, "grid.color": "#e9ecf0"}
+STYLE = {
+    "text.parse_math": False,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "grid.color": "#e9ecf0",
+}
 GOAL = {"color": "#20262e", "linestyle": "--", "linewidth": 1, "label": "goal"}
 LIMIT = {"color": "#c0392b", "linestyle": ":", "label": "limit"}
 
 
-def plot_loop(
-    path: StrPath,
-    controller: Controller,
-    outcome: Outcome,
-    output_limits: list[Mapping[str, float]],
-) -> None:
+def plot_loop(path: StrPath, controller: Controller, outcome: Outcome) -> None:
     """The outputs with a goal or a limit come first. With none, the distance to the goal does."""
     limits, actions = controller.limits, outcome.actions.reshape(len(outcome.actions), -1)
     times = controller.dt * np.arange(len(outcome.distances))
-    series = dict(outcome.outputs)
+    series, output_limits = dict(outcome.outputs), controller.output_limits.given.values()
     names = [*outcome.targets, *(name for each in output_limits for name in each), *series]
     if not outcome.targets:
         names.insert(0, "distance to the goal")
