@@ -80,6 +80,7 @@ class Planner(Controller):
         self._iterations, self._weights = count("iterations", iterations), (weights, move_weights)
         self._near = max(NEAR_STEPS, 2 * model.timing.lags)  # a long history means slow motion
         self._far, self.horizon = max(FAR_STEPS, 2 * self._near), max(FAR_STEPS, self._near)
+        self._path: np.ndarray | None = None  # [H, D], that Gauss-Newton last expected
         self._tailed, self._spacing = horizon is None, 0
         if horizon is not None:
             self._near = self._far = self.horizon = count("horizon", horizon, MOST_STEPS)
@@ -110,7 +111,7 @@ class Planner(Controller):
         self.observer.reset()
         self._sampling = Sampling(self._candidates, self._seed)
         self._actions = np.tile(self._last, (self.horizon, 1))
-        self._path: np.ndarray | None = None  # [H, D], that Gauss-Newton last expected
+        self._path = None
         self._now, self._steps_done, self._swinging = 0.0, 0, False
 
     @property

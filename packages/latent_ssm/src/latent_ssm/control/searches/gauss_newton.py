@@ -110,10 +110,11 @@ def _linear_paths(
     held = np.eye(size + inputs + 1)
     held[:size] = np.column_stack([slopes[-1, :size], values[-1, :size] - points[-1, :size]])
     leap, shown = np.linalg.matrix_power(held, spacing), np.column_stack([slopes[-1], values[-1]])
-    tail = [np.vstack([offsets[-2], np.arange(columns.size + 1) == columns.size])]
-    for _ in range(TAIL_POINTS):
+    last = np.vstack([offsets[-2], np.arange(columns.size + 1) == columns.size])
+    tail = [np.linalg.matrix_power(held, (spacing + 1) // 2) @ last]  # each amid its span
+    for _ in range(TAIL_POINTS - 1):
         tail.append(leap @ tail[-1])
-    return np.concatenate([paths, shown @ np.array(tail[1:])])
+    return np.concatenate([paths, shown @ np.array(tail)])
 
 
 def _solve(
@@ -131,7 +132,9 @@ def _solve(
     steepness = np.abs(np.hstack([features, limited])[..., :-1]).max((1, 2))
     trusted = np.logical_and.accumulate(steepness < STEEPEST)[:, None, None]
     errors = features.copy()
-    errors[..., -1] -= cost.targets(problem.now + problem.step_seconds * spans.cumsum())
+    errors[..., -1] -= cost.targets(
+        problem.now + problem.step_seconds * (spans.cumsum() - spans // 2)
+    )
     errors = (errors * (trusted * np.sqrt(np.outer(spans, cost.weights))[..., None])).reshape(
         -1, count + 1
     )
