@@ -10,10 +10,13 @@ import latent_ssm
 from latent_ssm import Config, Trajectories
 from latent_ssm.config import PRESETS, LatentLoss
 from latent_ssm.errors import ConfigError
+from latent_ssm.identification.painting import PaintingTask
 from latent_ssm.model import devices
+from latent_ssm.model.encoders.keypoints import Detector
 from latent_ssm.model.readout import Readout
 from latent_ssm.model.soap import Soap
-from latent_ssm.training.optimisers.first_order import SoapOptimiser
+from latent_ssm.model.strides import Strides
+from latent_ssm.training.optimisers.first_order import SoapOptimiser, descend_on
 
 # These read a value back from the device, or send it one that Python made.
 WAITS = {"_local_scalar_dense", "equal", "nonzero", "masked_select", "_unique2", "lift_fresh"}
@@ -101,6 +104,19 @@ def test_every_stage_can_be_captured(machines, monkeypatch, preset, kind, extra)
     for first, *later in steps.values():
         assert later
         assert all(operations == first for operations in later), "a replay would differ"
+
+
+@pytest.mark.parametrize("turning", [False, True])
+def test_the_keypoints_pretraining_can_be_captured_in_mixed_precision(spring_film, turning):
+    frames = torch.tensor(np.concatenate([episode.observations for episode in spring_film]))
+    task = PaintingTask(Detector((1, 20, 28)), frames[:, None], Strides(spring_film, 1.0, 1))
+    task.turning, soap = turning, Soap(task.parameters())
+
+    def step(starts, done):
+        descend_on(task(starts, done, torch.bfloat16), soap)
+
+    first, second = (recorded(step, task.draw(1), torch.tensor(done))[1] for done in (0.0, 0.9))
+    assert first == second
 
 
 def test_soap_prepares_a_step_without_waiting():

@@ -153,6 +153,8 @@ class Config(Settings):
     precision: Literal["float32", "float64"] | None = None  # of sensors and inputs
     mask_background: bool | None = None
     pixel_noise: float | None = Field(default=None, ge=0, le=1)
+    stabilise: bool | None = None
+    show_scene: bool | None = None
 
     optimiser: Optimiser = "soap"
     losses: dict[LatentLoss, Weight] = {}

@@ -11,6 +11,8 @@ from latent_ssm.config import Config
 from latent_ssm.data.trajectories import Trajectories
 from latent_ssm.errors import ConfigError
 from latent_ssm.identification import candidates, channels, dynamics, race, timescales
+from latent_ssm.identification.cameras import survey_camera
+from latent_ssm.identification.keypoints import Descend
 from latent_ssm.identification.physics import with_physics
 from latent_ssm.identification.structure import HISTORIES, find_structure
 from latent_ssm.model.calibration import Standardise
@@ -31,6 +33,7 @@ def choose_spec(
     config: Config,
     own_encoders: Mapping[int, nn.Module],
     trials: race.Trials,
+    descend: Descend,
     physics: nn.Module | None = None,
 ) -> Spec:
     """A window of training or validation takes at most `longest_window` observations."""
@@ -41,7 +44,7 @@ def choose_spec(
     vectors = action_vectors(training, training.window_starts(2))
     sensors = channels.examine(sample, vectors, config)
     sample = replace(sample, description=sensors.description)
-    parts, surveys = _survey_streams(sample, config, own_encoders)
+    parts, surveys = _survey_streams(sample, config, own_encoders, descend)
 
     actions = Standardise(vectors.shape[1]).double()
     actions.fit(vectors)
@@ -119,10 +122,11 @@ def _arrays(tensors: Mapping[str, Tensor]) -> Arrays:
 
 
 def _survey_streams(
-    sample: Trajectories, config: Config, own: Mapping[int, nn.Module]
+    sample: Trajectories, config: Config, own: Mapping[int, nn.Module], descend: Descend
 ) -> tuple[list[EncoderPart], list[Survey]]:
     streams = sample.description.streams
-    name = "moments" if config.encoder == "coordinates" else config.encoder
+    # Both of these names go through `survey_camera`, which may choose moments for the first.
+    name = "keypoints" if config.encoder == "coordinates" else config.encoder
     if ENCODERS[name].joint:
         if own:
             raise ConfigError(f"Your own encoder cannot be combined with the encoder {name!r}.")
@@ -134,9 +138,16 @@ def _survey_streams(
             for i, kind in enumerate(kinds)
         ]
     parts, surveys = [], []
-    for kind, indices, data in plans:
+    cameras = sum(plan[0] == "keypoints" for plan in plans)
+    for wanted, indices, data in plans:
         module = {"module": own[indices[0]]} if indices[0] in own else {}
-        surveys.append(found := ENCODERS[kind].survey(data, config, **module))
+        if wanted == "keypoints":
+            kind, found = survey_camera(
+                data, config, lambda task, share, rate: descend(task, share / cameras, rate)
+            )
+        else:
+            kind, found = wanted, ENCODERS[wanted].survey(data, config, **module)
+        surveys.append(found)
         sizes = {"streams": indices, "coordinates": found.coordinates}
         parts.append(EncoderPart.model_validate(sizes | {"kind": kind, "settings": found.settings}))
     return parts, surveys

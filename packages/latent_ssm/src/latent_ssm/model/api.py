@@ -1,7 +1,7 @@
 """`LatentSSM`: the model as users call it."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Self, get_args
@@ -175,11 +175,12 @@ class LatentSSM(Network):
             )
         return count
 
-    def decode(self, states: Values, actions: Values = None) -> Values:
+    def decode(self, states: Values, actions: Values = None, *, scene: Values = None) -> Values:
         """Observations [..., *shape] from states [..., D], in the form of the training data.
 
         `actions` [..., m], applied from each state on, matter only where an input reaches an
-        output at once.
+        output at once. Frames for states [B, ..., D] show the `scene` of observations [B, n, ...],
+        or else the mean of those in training.
         """
         values, vectors = self._states(states).to(self.device), None
         if actions is not None:
@@ -187,13 +188,20 @@ class LatentSSM(Network):
             vectors = arguments.action_tensor(self.description.actions, actions, leading)
         with self._serving(states):
             codes = self.output(values, None if vectors is None else self._held(vectors))
-            return self._observations(codes, like=states)
+            return self._observations(codes, scene, like=states)
 
-    def _observations(self, codes: Tensor, like: Values) -> Values:
+    def _observations(self, codes: Tensor, scene: Values, like: Values) -> Values:
         if not self.can_decode:
             raise LatentSSMError("This model has no decoder. Train it with decoder=True.")
-        streams = enumerate(self.description.streams)
-        decoded = {stream.name: _like(like, self.restore(codes, i)) for i, stream in streams}
+        streams = self.description.streams
+        scenes: Sequence[Tensor | None] = [None] * len(streams)
+        if scene is not None:
+            batch = len(codes) if codes.ndim > 1 else 1
+            scenes = arguments.observation_tensors(self.description, scene, (batch, "n"))
+        decoded = {
+            stream.name: _like(like, self.restore(codes, i, scenes[i]))
+            for i, stream in enumerate(streams)
+        }
         return self.description.as_given(decoded)
 
     def predict(
@@ -207,7 +215,7 @@ class LatentSSM(Network):
         times: Values = None,
         future_times: Values = None,
     ) -> Values:
-        """`encode`, `rollout` and `decode` in turn: observations [B, H, ...].
+        """`encode`, `rollout` and `decode` in turn: observations [B, H, ...], in the same scene.
 
         `future_times` is on the clock of `times`, or else counts from the last observation.
         """
@@ -215,7 +223,19 @@ class LatentSSM(Network):
         ahead = arguments.from_now(times, future_times, len(state))
         _, codes, _ = self._roll(state, future_actions, dt, ahead, steps)
         with self._serving(state):
-            return self._observations(codes, like=state)
+            return self._observations(codes, observations, like=state)
+
+    def followed(self, observations: Values) -> dict[str, Values]:
+        """The points [B, n, K, 2] that each camera with keypoints follows, as (x, y) in pixels."""
+        streams = arguments.observation_tensors(self.description, observations, ("B", "n"))
+        found = {}
+        for encoder, part in zip(self.each_encoder, self.spec.encoders, strict=True):
+            images, name = streams[part.streams[0]], self.description.streams[part.streams[0]].name
+            with self._serving(observations):
+                points = encoder.followed(images.flatten(0, 1).to(self.device))
+            if points is not None:
+                found[name] = _like(observations, points.unflatten(0, images.shape[:2]))
+        return found
 
     def predict_bands(
         self,
@@ -247,7 +267,9 @@ class LatentSSM(Network):
                 labels[name] = bands.Band(*(_like(state, end) for end in ends))
             if labels and not self.can_decode:
                 return bands.Band(None, None, None, labels)
-            streams = bands.of_streams(self, codes, widths, lambda q: self._observations(q, like=q))
+            streams = bands.of_streams(
+                self, codes, widths, lambda q: self._observations(q, observations, like=q)
+            )
         mean, low, high = (
             self.description.as_given(
                 {name: _like(state, ends[k]) for name, ends in streams.items()}

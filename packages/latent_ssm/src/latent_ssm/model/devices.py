@@ -40,6 +40,15 @@ def pick_device(name: str, float64: bool = False) -> torch.device:
     return torch.device(kind, index) if kind == "cuda" else torch.device(kind)
 
 
+def fast_precision(device: torch.device) -> torch.dtype:
+    """bfloat16 where the hardware has it. Emulated, it is slower than float32."""
+    if device.type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        native = device.type == "cpu" and torch.cpu.get_capabilities().get("avx512_bf16", False)
+    return torch.bfloat16 if native else torch.float32
+
+
 @contextmanager
 def full_precision() -> Iterator[None]:
     """No TF32 on CUDA. It keeps three digits, and is PyTorch's default for convolutions."""

@@ -16,7 +16,7 @@ def fit_within(shape: tuple[int, ...], pixels: int) -> tuple[int, int]:
     return max(1, round(shape[0] * scale)), max(1, round(shape[1] * scale))
 
 
-def _area_weights(before: int, after: int) -> Tensor:
+def area_weights(before: int, after: int) -> Tensor:
     """[after, before]: how much of each new pixel each old one covers."""
     edges, old = torch.linspace(0, before, after + 1)[:, None], torch.arange(before)
     overlap = (torch.minimum(edges[1:], old + 1) - torch.maximum(edges[:-1], old)).clamp(min=0)
@@ -36,8 +36,8 @@ class Frames(nn.Module):
         self.shape = (stream.channels, height, width)
         self.resizes = (height, width) != stream.shape[:2]
         if self.resizes:
-            self.register_buffer("rows", _area_weights(stream.shape[0], height), persistent=False)
-            self.register_buffer("columns", _area_weights(stream.shape[1], width), persistent=False)
+            self.register_buffer("rows", area_weights(stream.shape[0], height), persistent=False)
+            self.register_buffer("columns", area_weights(stream.shape[1], width), persistent=False)
 
     def forward(self, images: Tensor) -> Tensor:
         frames = images[:, None] if images.ndim == 3 else images.permute(0, 3, 1, 2)

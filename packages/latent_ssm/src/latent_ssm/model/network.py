@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from latent_ssm.model.calibration import Standardise
 from latent_ssm.model.decoders.base import DECODERS, Decoder
+from latent_ssm.model.decoders.scene import Scene
 from latent_ssm.model.decoders.sensors import SensorDecoder
 from latent_ssm.model.encoders.base import ENCODERS, Encoder
 from latent_ssm.model.fields.base import FIELDS
@@ -315,11 +316,19 @@ class Network(nn.Module):
             return self.output(states)
         return self.output(states, torch.cat([actions[:, 1:], actions[:, -1:]], 1))
 
-    def restore(self, codes: Tensor, stream: int) -> Tensor:
-        """Coordinates [..., Q] -> one stream [..., *shape] as recorded. NaN passes through."""
+    def restore(self, codes: Tensor, stream: int, scene: Tensor | None = None) -> Tensor:
+        """Coordinates [..., Q] -> one stream [..., *shape] as recorded. NaN passes through.
+
+        Frames for [B, ..., Q] show the `scene` of a camera's observations [B, n, *shape].
+        """
         assert codes.shape[-1] == self.spec.coordinates, "a state must pass through `output`"
         decoder, own = self.decoder_of(stream), codes[..., self.coordinates_of(stream)]
         rows = own.reshape(-1, own.shape[-1]).to(self.device)
         parts = rows.split(DECODE_ROWS) if stream in self.learned_streams else [rows]
-        restored = torch.cat([decoder.restore(decoder(part)) for part in parts])
+        decoded, encoder = map(decoder, parts), self.each_encoder[self._encoder_of[stream]]
+        if scene is not None and stream in self.spec.scenes:
+            episodes = torch.arange(len(rows), device=self.device) * len(scene) // len(rows)
+            recent = Scene.of(scene[:, -self.timing.history :].to(self.device), encoder, decoder)
+            decoded = map(recent.around, decoded, episodes.split(DECODE_ROWS))
+        restored = torch.cat([decoder.restore(part) for part in decoded])
         return restored.reshape(*codes.shape[:-1], *self.description.streams[stream].shape)

@@ -60,6 +60,7 @@ class Spec(Settings):
     substeps: int = Field(ge=1, le=64)  # solver steps in a stride
     input_dtype: Literal["float32", "float64"] = "float32"
     stages: tuple[Stage, ...] = ()  # the config's, as they suit this model
+    scenes: tuple[int, ...] = ()  # the cameras whose forecasts show the episode's own scene
     guesses: tuple[Guess, ...] = ()
     findings: dict[str, JsonValue] = {}  # figures behind the guesses, for the report
     # Starting values by their names in the state dict. A run stores the weights instead.

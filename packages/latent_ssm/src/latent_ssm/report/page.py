@@ -2,6 +2,7 @@
 
 import io
 import tempfile
+from collections.abc import Sequence
 from itertools import islice
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from latent_ssm.data import films
 from latent_ssm.evaluation.results import Evaluation, Example, Simulation, figure, percent
 from latent_ssm.files import Json, Purpose, StrPath, check_replaceable, replacing
 from latent_ssm.model.api import LatentSSM
-from latent_ssm.report import charts, responses
+from latent_ssm.report import charts, followed, responses
 from latent_ssm.report.summary import (
     coverage_table,
     error_table,
@@ -54,6 +55,7 @@ def write_report(
             most_charts=MOST_CHARTS,
             errors=error_table(result),
             simulation_scores=simulation_table(result),
+            followed=_followed(model, result.examples),
             examples=[_pictures(example) for example in result.examples],
             simulations=_simulations(result.simulation) if result.simulation else [],
             portraits=model.layout.portraits(),
@@ -96,6 +98,13 @@ def _pictures(example: Example) -> Json:
         "seconds": example.seconds[shown].tolist(),
         "rows": {"True": map(_png, true[shown]), "Predicted": map(_png, predicted[shown])},
     }
+
+
+def _followed(model: LatentSSM, examples: Sequence[Example]) -> list[Json]:
+    return [
+        {"stream": stream, "frames": [_png(frame) for frame in frames]}
+        for stream, frames in followed.pictures(model, examples).items()
+    ]
 
 
 def _simulations(simulation: Simulation) -> list[Json]:

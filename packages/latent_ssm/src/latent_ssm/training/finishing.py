@@ -15,6 +15,7 @@ from latent_ssm.model.readout import Readout
 from latent_ssm.training.bands import calibrate_bands
 from latent_ssm.training.feed import Feed
 from latent_ssm.training.inputs import judge_inputs
+from latent_ssm.training.scenes import choose_scenes
 
 KEPT_STATES = 4096
 KEPT_WINDOWS = 64
@@ -57,6 +58,7 @@ def finish(model: LatentSSM, training: Feed, validation: Feed, readout_steps: in
     model.layout.settle(states.to(model.device), model.actions(actions.to(model.device)))
     model.code_range.copy_(torch.stack(codes.aminmax(dim=0)))
     model.bounds.copy_(_bounds(model, states).clamp(*model.sensor_limits()))
+    choose_scenes(model, validation.data)
     kept = slice(None, None, -(-len(states) // KEPT_STATES))
     anchors = [torch.from_numpy(sketch(training.data))]
     anchors += [model.samples["sketch"]] if "sketch" in model.samples else []

@@ -50,6 +50,10 @@ class Reporter:
     def say(self, message: str) -> None:
         self.console.print(message, soft_wrap=True)
 
+    def begin(self, work: str) -> None:
+        """Name work that comes before the stages."""
+        self.bar.update(self.task, description=work)
+
     def update(self, point: Json, done: float, seconds_left: float) -> None:
         """`point` is one entry of the learning curves, and `done` the share of all training."""
         minutes, seconds = divmod(round(max(0, seconds_left)), 60)

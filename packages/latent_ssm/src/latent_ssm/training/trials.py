@@ -5,6 +5,7 @@ import statistics
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -26,6 +27,7 @@ from latent_ssm.model.spec import Spec
 from latent_ssm.training import parallel
 from latent_ssm.training.feed import Split, feeds_for, longest_window, split
 from latent_ssm.training.loop import Trainer
+from latent_ssm.training.pretraining import pretrain
 from latent_ssm.training.progress import Reporter
 from latent_ssm.training.session import Session, session_for
 
@@ -161,8 +163,9 @@ def identify_in(
         if all(len(part) and longest_window(part) >= window for fold in folds for part in fold):
             judged = folds
     trials = BriefFits(judged, np.sort(whole.spans[:, 0]), session, named, config, physics)
+    descend = partial(pretrain, config=config, session=session)
     with seeded(config.seed):
-        return choose_spec(parts.training, window, config, own, trials, physics)
+        return choose_spec(parts.training, window, config, own, trials, descend, physics)
 
 
 def identify(

@@ -1,3 +1,3 @@
 """From observations to coordinates. Importing a module here registers its encoder."""
 
-from latent_ssm.model.encoders import custom, moments, paper, sensors  # noqa: F401
+from latent_ssm.model.encoders import custom, keypoints, moments, paper, sensors  # noqa: F401

@@ -66,6 +66,10 @@ class Encoder(nn.Module):
         """[N, ...] -> coordinates [N, q]."""
         return prepared
 
+    def followed(self, images: Tensor) -> Tensor | None:
+        """The points [N, K, 2] that it follows, as (x, y) in the images' pixels, if it has any."""
+        return None
+
     def encode(self, prepared: Tensor) -> Tensor:
         """Sequences [B, L, ...] -> [B, L - span + 1, q]."""
         return self(prepared.flatten(0, 1)).unflatten(0, prepared.shape[:2])

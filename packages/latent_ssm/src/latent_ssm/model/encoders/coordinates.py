@@ -26,7 +26,7 @@ class Coordinates(NamedTuple):
     found: int  # how many the data asked for
 
 
-def _unexplained(features: Tensor, known: Tensor, sample: Tensor) -> Tensor:
+def unexplained(features: Tensor, known: Tensor, sample: Tensor) -> Tensor:
     """What is left of features [N, K] after a smooth regression on the coordinates [N, Q]."""
     points = known[sample]
     centres, distance = [0], (points - points[0]).norm(dim=1)
@@ -83,7 +83,7 @@ def find_coordinates(features: Tensor, triples: Tensor, count: int | None = None
     # The search goes on past `count`, to tell whether the data has more.
     while known.shape[1] < max(count or 0, 0 if found else most):
         if known.shape[1]:
-            left = _unexplained(features, known, sample)
+            left = unexplained(features, known, sample)
             signal = _scatter_among_neighbours(left, known, sample)
         bends = left[triples] - 2 * left[triples + 1] + left[triples + 2]
         roughness = bends.T @ bends / (6 * len(bends))  # equals the variance, for white noise

@@ -42,7 +42,12 @@ class FeatureEncoder(Encoder):
         return encoder.start_from_any(features, sample, config, fixed=True)
 
     def start_from_any(
-        self, features: Tensor, sample: Trajectories, config: Config, fixed: bool
+        self,
+        features: Tensor,
+        sample: Trajectories,
+        config: Config,
+        fixed: bool,
+        given: Coordinates | None = None,
     ) -> Survey:
         """For features [N, K] in any units and order. `fixed` ones will never change."""
         self.offset = features.mean(0)
@@ -57,8 +62,7 @@ class FeatureEncoder(Encoder):
         scores, strengths, _ = torch.svd_lowrank(centred, rank)
         kept = strengths > ROUND_OFF * strengths[0]
         scores = scores[:, kept] * len(features) ** 0.5
-        given = None
-        if fixed and config.coordinates is None and features.shape[1] <= FEW_FEATURES:
+        if not given and fixed and config.coordinates is None and features.shape[1] <= FEW_FEATURES:
             given = Coordinates(scores, scores, torch.tensor(True), scores.shape[1])
         components = scores * strengths[kept] / strengths[0]
         found = self.start_from(centred, components, sample, config, given)

@@ -23,6 +23,14 @@ def can_capture(spec: Spec) -> bool:
     return spec.solver in (*FIXED_STEP, "discrete") and parallel.size() == 1
 
 
+def descend_on(loss: Tensor, soap: Soap) -> None:
+    own = torch.autograd.grad(loss, soap.parameters, materialize_grads=True)
+    gradients = [gradient.contiguous() for gradient in parallel.summed(own)]
+    # Unit length makes every batch count alike. One that overflowed counts for nothing.
+    scale = 1 / torch.stack(torch._foreach_norm(gradients)).norm().clamp(min=1e-20)
+    soap.step([(gradient * scale).nan_to_num_(0, 0, 0) for gradient in gradients])
+
+
 @register_optimiser("soap")
 class SoapOptimiser(Optimiser):
     max_side = 256
@@ -48,11 +56,7 @@ class SoapOptimiser(Optimiser):
     def descend(self, starts: Tensor) -> dict[str, Tensor]:
         """The same operations on the same memory every time, as a CUDA graph needs."""
         loss, terms = self.objective(self.feed.pool.batch(starts, self.feed.length), self.stage)
-        own = torch.autograd.grad(loss, self.soap.parameters, materialize_grads=True)
-        gradients = [gradient.contiguous() for gradient in parallel.summed(own)]
-        # Unit length makes every batch count alike. One that overflowed counts for nothing.
-        scale = 1 / torch.stack(torch._foreach_norm(gradients)).norm().clamp(min=1e-20)
-        self.soap.step([(gradient * scale).nan_to_num_(0, 0, 0) for gradient in gradients])
+        descend_on(loss, self.soap)
         return {name: term.detach() for name, term in terms.items()}
 
 

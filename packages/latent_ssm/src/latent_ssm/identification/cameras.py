@@ -1,0 +1,141 @@
+"""Choose a camera's encoder: moments, which cost nothing, or keypoints, which must be learned."""
+
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from latent_ssm.config import Config
+from latent_ssm.data.trajectories import Trajectories
+from latent_ssm.errors import DataError
+from latent_ssm.identification.keypoints import (
+    EXPLAINED,
+    Descend,
+    KeypointSearch,
+    lengths,
+    machine_points,
+)
+from latent_ssm.identification.quick_forecasts import (
+    FEWEST_WINDOWS,
+    HORIZON,
+    LAGS,
+    LEAST_GAIN,
+    Misses,
+    QuickForecasts,
+    has_enough_windows,
+)
+from latent_ssm.model.encoders.base import Anchors, Survey
+from latent_ssm.model.encoders.keypoints import CELL
+from latent_ssm.model.encoders.moments import MomentEncoder
+from latent_ssm.model.images import ENCODER_PIXELS, Frames
+from latent_ssm.model.spec import Guess
+
+LEAST_STEPS, LEAST_MINUTES = 4000, 1.0  # in the budget, for points to find anything in a round
+MOST_CHANNELS = 4
+WELL_FORECAST = 0.2  # of holding still's error, by a quick forecast
+MARGIN = 1.1  # the ratio of two quick forecasts' errors that counts as a win
+
+
+class Comparison(NamedTuple):
+    by_points: float  # the error, as a share of holding still's
+    by_moments: float
+    stray: Tensor  # [Q]: which of the moments' coordinates are not on the machine
+
+    @property
+    def favours_points(self) -> bool:
+        """A tie goes to moments, which are more precise, unless they follow something else too."""
+        return self.by_points < self.by_moments * (MARGIN if self.stray.any() else 1 / MARGIN)
+
+
+def survey_camera(sample: Trajectories, config: Config, descend: Descend) -> tuple[str, Survey]:
+    """The kind of encoder for `sample`'s one stream, and its survey."""
+    unfit = _why_no_keypoints(sample)
+    if config.encoder == "keypoints":
+        if unfit:
+            raise DataError(f"{unfit} Use the encoder 'moments'.")
+        search = KeypointSearch(sample, config, descend)
+        search.refine()
+        return "keypoints", search.survey()
+    found = MomentEncoder.survey(sample, config)
+    kind, reason = "moments", unfit or _why_not_try(sample, config, found.codes)
+    if not reason:
+        search = KeypointSearch(sample, config, descend)
+        result = _compare(sample, search.points(), found.codes)
+        reason = (
+            f"Quick held-out forecasts of the machine's motion keep {result.by_points:.0%} of "
+            f"holding still's error from keypoints, and {result.by_moments:.0%} from moments. "
+            f"Coordinates of moments that follow something else: {result.stray.sum()}."
+        )
+        if result.favours_points:
+            search.refine()
+            kind, found = "keypoints", search.survey()
+        elif config.coordinates is None and not result.stray.all():
+            found = _only(found, ~result.stray)
+    found.guesses.insert(0, Guess(setting="encoder", choice=kind, reason=reason))
+    return kind, found
+
+
+def _only(found: Survey, kept: Tensor) -> Survey:
+    """The survey of moments, with only the `kept` coordinates."""
+    assert found.anchors is not None
+    prepared, guess, residuals, trusted = found.anchors
+    count = int(kept.sum())
+    return replace(
+        found,
+        coordinates=count,
+        coordinates_found=count,
+        codes=found.codes[:, kept],
+        calibration=found.calibration | {"head.linear": found.calibration["head.linear"][kept]},
+        anchors=Anchors(prepared, guess[:, kept], residuals[:, kept], trusted),
+        guesses=[
+            g.model_copy(update={"choice": str(count)}) if g.setting == "coordinates" else g
+            for g in found.guesses
+        ],
+    )
+
+
+def _why_no_keypoints(sample: Trajectories) -> str:
+    channels, *sides = Frames(sample.description.streams[0], ENCODER_PIXELS).shape
+    if min(sides) < 4 * CELL or channels > MOST_CHANNELS:
+        return f"Keypoints need sides of {4 * CELL} pixels, and at most {MOST_CHANNELS} channels."
+    if not has_enough_windows(sample):
+        return f"Keypoints need {FEWEST_WINDOWS} stretches of {LAGS + HORIZON} frames to train on."
+    return ""
+
+
+def _why_not_try(sample: Trajectories, config: Config, codes: Tensor) -> str:
+    if (config.steps or math.inf) < LEAST_STEPS or (config.minutes or math.inf) < LEAST_MINUTES:
+        return f"Keypoints are tried in budgets from {LEAST_MINUTES:g} min and {LEAST_STEPS} steps."
+    errors = QuickForecasts(sample, codes)(codes, codes).mean()
+    reached = errors.gain > LEAST_GAIN
+    if errors.share.max() < WELL_FORECAST and reached.all() == reached.any():
+        return (
+            f"Quick held-out forecasts of every coordinate keep at most {errors.share.max():.0%} "
+            "of holding still's error, so keypoints were not tried."
+        )
+    return ""
+
+
+def _compare(sample: Trajectories, points: Tensor, codes: Tensor) -> Comparison:
+    """Forecast from `points` [N, K, 2], and from the `codes` [N, Q] of moments.
+
+    Each forecasts what either sees of the machine, so neither is judged on its own ground alone,
+    and a passer-by counts for nothing.
+    """
+    every = points.flatten(1)
+    forecast = QuickForecasts(sample, every)
+    kept = machine_points(points, forecast(every, every).mean(lengths), forecast).kept
+    places = points[:, kept].flatten(1)
+    targets, cut = torch.cat([places, codes], 1), places.shape[1]
+    results = [forecast(signals, targets) for signals in (places, codes)]
+    on_points = [Misses(*(x[:, :cut] for x in result)).mean(lengths) for result in results]
+    by_points, own = (Misses(*(x[:, cut:] for x in result)).mean() for result in results)
+    stray = (by_points.share > EXPLAINED) & (own.gain < LEAST_GAIN) & (own.share > WELL_FORECAST)
+    grounds = [[errors.share for errors in on_points]]
+    if not stray.all():
+        grounds.append([by_points.share[~stray], own.share[~stray]])
+    logs = torch.tensor([[shares.log().mean() for shares in pair] for pair in grounds])
+    first, second = logs.mean(0).exp().tolist()
+    return Comparison(first, second, stray)

@@ -1,0 +1,180 @@
+import numpy as np
+import pytest
+import torch
+from scipy import ndimage
+
+import latent_ssm
+from latent_ssm import Config, LatentSSMError, Trajectories
+from latent_ssm.identification import keypoints
+from latent_ssm.identification.quick_forecasts import QuickForecasts
+from latent_ssm.model.encoders.stabiliser import Stabiliser, shifted
+from latent_ssm.report import followed
+
+SHAPE = (20, 28)
+
+
+def wander(rng, shape):
+    """Smooth random paths along the second axis, of unit spread."""
+    paths = ndimage.gaussian_filter1d(rng.normal(size=shape), 4, axis=1, mode="wrap")
+    return paths / paths.std()
+
+
+def wall(rng, shape):
+    texture = ndimage.gaussian_filter(rng.normal(size=shape), 2)
+    return 0.4 + 0.1 * texture / texture.std()
+
+
+def test_the_stabiliser_finds_shifts_to_a_tenth_of_a_pixel_past_an_occluder():
+    rng = np.random.default_rng(0)
+    scene, shifts = wall(rng, (56, 72)), rng.uniform(-2.5, 2.5, (60, 2))
+    frames = np.stack([ndimage.shift(scene, shift[::-1])[4:-4, 4:-4] for shift in shifts])
+    frames = torch.tensor(frames[:, None], dtype=torch.float32)
+    hidden = frames.clone()
+    for frame, (top, left) in zip(hidden, rng.integers(36, size=(60, 2)), strict=True):
+        frame[:, top : top + 12, left : left + 12] = 1
+    stabiliser = Stabiliser((1, 48, 64))
+    assert stabiliser.fit(hidden) < keypoints.STEADIER
+    offsets = stabiliser(hidden)
+    assert (offsets.numpy() - shifts).std(0).max() < 0.1
+    assert shifted(frames, offsets)[..., 4:-4, 4:-4].std(0).mean() < 0.1 * frames.std(0).mean()
+
+
+def test_a_steady_view_is_left_alone(machines):
+    part = machines.draw(np.linspace(-2, 2, 40), shape=(48, 64)) / 255
+    frames = np.maximum(wall(np.random.default_rng(0), (48, 64)), part)[:, None]
+    assert Stabiliser((1, 48, 64)).fit(torch.tensor(frames).float()) > keypoints.STEADIER
+
+
+@pytest.mark.parametrize("driven", [True, False])
+def test_points_on_a_passer_by_or_at_rest_are_dropped(machines, driven):
+    rng = np.random.default_rng(0)
+    states, actions = machines.simulate(machines.spring, 2, inputs=int(driven), episodes=40)
+    swing = 10 * states[..., :1]
+    places = [swing * [1, 0], 9 * wander(rng, states.shape), swing * [0.5, 0.5], 0 * states]
+    places = np.concatenate(places, 2) + rng.normal(0, 0.01, (*swing.shape[:2], 8))
+    sample = Trajectories.from_arrays(places, actions if driven else None, dt=0.1)
+    signals = torch.tensor(places).flatten(0, 1).float()
+    torch.manual_seed(0)
+    forecast = QuickForecasts(sample, signals)
+    errors = forecast(signals, signals).mean(keypoints.lengths)
+    choice = keypoints.machine_points(signals.unflatten(1, (-1, 2)), errors, forecast)
+    assert choice.kept.tolist() == [0, 2]
+
+
+@pytest.mark.parametrize(
+    ("reach", "joints", "count"), [(0.8, 1, 1), (np.pi, 1, 2), (0.5, 2, 2), (np.pi, 2, 4)]
+)
+def test_links_get_one_coordinate_each_or_two_if_they_go_round(reach, joints, count):
+    torch.manual_seed(0)
+    angles = reach * (2 * torch.rand(3000, joints) - 1)
+    ends = 15 * torch.stack([angles.sin(), angles.cos()], 2).cumsum(1)
+    features = torch.cat([ends, ends[:, :1] / 2], 1).flatten(1)
+    errors = 0.2 * torch.randn_like(features)
+    found = keypoints.find_freedoms(features + errors / 2, errors, features[:, :0], None)
+    assert found.guess.shape[1] == count
+
+
+def test_the_pull_of_a_passer_by_gets_no_coordinate():
+    torch.manual_seed(0)
+    swing, passer_by, errors = (torch.randn(3000, size) for size in (1, 2, 4))
+    features = torch.cat([8 * swing, swing**2, 4 * swing + passer_by], 1) + errors / 20
+    counts = [
+        keypoints.find_freedoms(features, errors / 10, foreign, None).guess.shape[1]
+        for foreign in (passer_by[:, :0], 10 * passer_by)
+    ]
+    assert counts == [3, 1]
+
+
+@pytest.fixture(scope="module")
+def street(machines):
+    """A blob on a spring, above a floor whose brightness differs by episode, and a passer-by."""
+    rng = np.random.default_rng(0)
+    states, actions = machines.simulate(machines.spring, 2, episodes=60)
+    x, y = wander(rng, states.shape).transpose(2, 0, 1)
+    passer_by = np.maximum(machines.draw(x - 0.4, y - 1), machines.draw(x + 0.4, y - 1)) // 2
+    frames = np.maximum(machines.draw(states[..., 0], 1.0), passer_by)
+    frames[:, :, -2:] = rng.integers(100, size=(60, 1, 1, 1))
+    return Trajectories.from_arrays(frames, actions, dt=0.1), frames, actions, states
+
+
+@pytest.fixture(scope="module")
+def street_model(street, tmp_path_factory):
+    data, folder = street[0][:50], tmp_path_factory.mktemp("street")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(keypoints, "TURNED_SHARE", 0.05)
+        patch.setattr(keypoints, "UPRIGHT_SHARE", 0.03)
+        spec = latent_ssm.identify(data, Config(steps=4000, device="cpu"), progress=False)
+    config = Config(steps=600, device="cpu")
+    latent_ssm.fit(latent_ssm.build(spec), data, config, progress=False).save(folder)
+    return latent_ssm.load(folder)
+
+
+def test_keypoints_are_chosen_and_follow_the_machine_alone(street, street_model):
+    _, frames, _, states = street
+    choices = {guess.setting: guess.choice for guess in street_model.spec.guesses}
+    assert (choices["encoder"], choices["coordinates"]) == ("keypoints", "1")
+    (points,) = street_model.followed(frames[50:]).values()
+    x, y = (states[50:, :, 0] + 3) * (SHAPE[1] - 1) / 6 + 0.5, 4 * (SHAPE[0] - 1) / 6 + 0.5
+    distances = np.hypot(points[..., 0] - x[..., None], points[..., 1] - y).mean((0, 1))
+    assert distances.min() < 1
+    assert distances.max() < 5  # the passer-by's path is 9 pixels away
+
+
+def test_its_poles_give_the_springs_period(street, street_model):
+    _, frames, actions, _ = street
+    n, rest = street_model.history, np.zeros((10, 1))
+    state = street_model.encode(frames[50:, :n], actions[50:, : n - 1])
+    poles = np.linalg.eigvals(street_model.linearize(state, rest)[0])
+    assert np.median(poles.imag.max(1)) == pytest.approx(1.99, rel=0.1)
+
+
+def test_forecasts_show_the_episodes_own_scene(street, street_model):
+    _, frames, actions, _ = street
+    n, frames, actions = street_model.history, frames[50:], actions[50:]
+    given = frames[:, :n], actions[:, : n - 1]
+    forecast = street_model.predict(*given, actions[:, n - 1 : n + 4])
+    states = street_model.rollout(street_model.encode(*given), actions[:, n - 1 : n + 4])
+    np.testing.assert_array_equal(street_model.decode(states, scene=given[0]), forecast)
+    placed, plain = (
+        abs(guess - frames[:, n : n + 5].astype(int))[:, :, -2:].mean()
+        for guess in (forecast, street_model.decode(states))
+    )
+    assert placed < 0.2 * plain
+    with pytest.raises(LatentSSMError, match="shape"):
+        street_model.decode(states, scene=frames[:3, :n])
+
+
+def test_a_clean_scene_spends_nothing_on_keypoints(spring_film, monkeypatch):
+    monkeypatch.setattr(keypoints.KeypointSearch, "__init__", lambda *_: pytest.fail("tried"))
+    spec = latent_ssm.identify(spring_film, Config(device="cpu"), progress=False)
+    assert spec.encoders[0].kind == "moments"
+    assert "not tried" in next(g.reason for g in spec.guesses if g.setting == "encoder")
+
+
+def test_keypoints_repeat_exactly_on_frames_of_any_size(machines):
+    states, actions = machines.simulate(machines.spring, 2, episodes=10)
+    frames = machines.draw(states[..., 0], shape=(17, 22)) / np.float32(255)
+    data = Trajectories.from_arrays(frames, (actions[..., 0] > 0).astype(int), dt=0.1)
+    config = Config(encoder="keypoints", stabilise=True, coordinates=2, steps=20, device="cpu")
+    first, second = (latent_ssm.identify(data, config, progress=False) for _ in range(2))
+    assert first.encoders[0].coordinates == 2
+    np.testing.assert_equal(first.calibration, second.calibration)
+
+
+@pytest.mark.parametrize(
+    ("shape", "episodes", "message"), [((8, 30), 10, "sides of 16"), (SHAPE, 3, "200 stretches")]
+)
+def test_data_that_keypoints_cannot_use_is_named(machines, shape, episodes, message):
+    states, actions = machines.simulate(machines.spring, 2, episodes=episodes)
+    data = Trajectories.from_arrays(machines.draw(states[..., 0], shape=shape), actions, dt=0.1)
+    with pytest.raises(LatentSSMError, match=message):
+        latent_ssm.identify(data, Config(encoder="keypoints"), progress=False)
+
+
+def test_the_report_draws_the_points_on_the_machine(street, street_model, tmp_path):
+    result = latent_ssm.evaluate(street_model, street[0][50:])
+    page = latent_ssm.write_report(street_model, result, tmp_path / "report.html").read_text()
+    assert page.count("A frame with the followed points") == followed.FRAMES
+    (pictures,) = followed.pictures(street_model, result.examples).values()
+    _, rows, _ = np.nonzero(pictures[..., 1] > pictures[..., 0])
+    assert np.median(rows) / pictures.shape[1] == pytest.approx(2 / 3, abs=0.1)
