@@ -232,7 +232,7 @@ def main_jobs(arguments: argparse.Namespace, system: str, method: str) -> Iterat
             return  # it has no form for an angle that wraps
         settings = jobs.peer_settings(method, system, fallback="disk")
     else:
-        if system in {"linear": SENSOR_LOGS, "mean-frame": ["gopro"]}.get(method, []):
+        if system in {"linear": ["disk", "tanks", "dfki"], "mean-frame": ["gopro"]}.get(method, []):
             yield job()
         return
     for seed in arguments.seeds or range(3):

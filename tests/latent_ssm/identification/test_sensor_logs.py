@@ -23,7 +23,7 @@ def respond(top, bottom, u, noise=0.003):
 
 def trained(y, u, **settings):
     data = Trajectories.from_arrays(y[None], u[None, :-1], dt=1.0)
-    return latent_ssm.train(data, Config(**{"steps": 200} | settings), progress=False)
+    return latent_ssm.train(data, Config(**{"steps": 100} | settings), progress=False)
 
 
 def miss(model, y, u):
@@ -72,6 +72,63 @@ def test_uneven_steps_give_the_same_pole():
     data = Trajectories.from_arrays(y[None], u[None], times=np.append(0, dts.cumsum())[None])
     model = latent_ssm.train(data, Config(field="linear", order=1, steps=60), progress=False)
     np.testing.assert_allclose(poles(model), [-0.3], rtol=0.005)
+
+
+def test_a_linear_motor_gets_a_linear_model_that_extrapolates():
+    u = 5 + 3 * levels(4500, 40).round(1)
+    model = trained(respond([20], [1, 0.2], u, noise=0).round()[100:], u[100:], steps=100)
+    assert (model.spec.field.kind, model.state_size) == ("linear", 1)
+    np.testing.assert_allclose(poles(model), [-0.2], rtol=0.01)
+    past = np.full((1, model.history, 1), 500.0), np.full((1, model.history - 1, 1), 5.0)
+    with pytest.warns(latent_ssm.ExtrapolationWarning):
+        assert model.predict(*past, np.full((1, 80, 1), 12.0))[0, -1] == pytest.approx(1200, abs=3)
+
+
+def test_heat_that_follows_the_square_of_a_fast_input():
+    u = (0.6 + 0.4 * levels(4500, 100)) * np.sin(0.9 * np.arange(4500))[:, None]
+    y = respond([0.03], [1, 0.03], u**2)
+    assert miss(trained(y, u, field="modal", order=1, steps=150), y, u) < 0.1
+
+
+def test_a_long_dead_time():
+    u = levels(5000, 45)
+    y = np.roll(respond([0.05], [1, 0.05], u), 60)[60:]
+    model = trained(y, u[60:], field="linear", steps=40)
+    assert float(guessed(model)["dead_time"].removesuffix(" s")) == pytest.approx(60, abs=3)
+    assert miss(model, y, u[60:]) < 0.05
+
+
+@pytest.mark.parametrize("field", ["linear", "mlp"])
+def test_another_origin_shifts_the_forecasts_of_an_integrator(field):
+    u = levels(4500, 15)
+    y = respond([0.2], [1, 0.2, 0], u)
+    model = trained(y, u, field=field, steps=40)
+    assert guessed(model)["integrators"] == "y0"
+    n = model.history
+    near, far = (
+        model.predict(y[None, :n] + shift, u[None, : n - 1], u[None, n - 1 : 100])
+        for shift in (0, 2000)
+    )
+    np.testing.assert_allclose(far - 2000, near, atol=0.1)
+
+
+def test_an_unstable_plant_under_feedback():
+    rng, y, u = np.random.default_rng(0), [0.0], []
+    for (wanted,) in levels(4500, 10):
+        u.append(0.4 * (wanted - y[-1]))
+        y.append(1.05 * y[-1] + u[-1] + 0.002 * rng.normal())
+    model = trained(np.array(y[:-1])[:, None], np.array(u)[:, None], field="linear", steps=60)
+    np.testing.assert_allclose(poles(model), [np.log(1.05)], rtol=0.03)
+    assert guessed(model)["feedthrough"] == "false"
+
+
+def test_a_start_at_rest_is_an_equilibrium():
+    u = np.repeat([0, 1, 0.3, 0.8, 0.5], [10, 150, 150, 150, 140])[:, None]
+    y = 20 + respond([30], np.polymul([120, 1], [15, 1]), u, noise=0.1)
+    model = trained(y, u, field="linear", order=2, steps=100)
+    assert guessed(model)["from_rest"] == "true"
+    cooled = model.predict(y[None, 300:400], u[None, 300:399], np.zeros((1, 1500, 1)))
+    assert cooled[0, -1] == pytest.approx(20, abs=0.2)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Choose the model of a sensor log by a race of brief fits, judged on held-out simulations."""
 
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -21,6 +22,7 @@ LINEAR_STEPS = 80  # the most for a linear trial
 SECOND_CHANCE = 0.25
 FREE_ORIGIN = 1.5  # the ratio of errors that it is worth
 EXACT = 5e-4  # an error, as a share of the spread, that is near the round-off of a simulation
+CLOSE, DECISIVE = 1.5, 5.0  # ratios of errors after a brief fit
 LEAST_GAIN = 0.03  # for which a model may be less plain
 READINGS_PER_STATE = 4  # with which a history is long enough
 MOST_WEIGHTS = 3000  # beyond which an iteration takes many seconds
@@ -185,7 +187,8 @@ class Race:
             tried.append(self._try(spec, NETWORK_TRIAL * min(2, folds)))
             if len(tried) == 2 and self._is_settled(linear, tried):
                 return tried
-        if self.open and not trials.interrupted and not self._is_settled(linear, tried):
+        outdone = any(DECISIVE * outcome.score < linear.score for outcome in tried)
+        if self.open and not (trials.interrupted or outdone or self._is_settled(linear, tried)):
             idle = self.structure.idle if self.doubtful or start.model.integrators else ()
             free = idle if self.structure.integrators is None else self.structure.integrators
             kinematic = candidates.kinematic_spec(self.kinematic, free)
@@ -196,7 +199,7 @@ class Race:
         best, *others = map(self._merit, tried)
         if self.margin * best > self._merit(linear):  # a linear winner would leave time unused
             return [self._try(tried[0].spec, SECOND_CHANCE)]
-        if others and others[0] < 2 * best:
+        if others and others[0] < CLOSE * best:
             return [x if trials.interrupted else self._try(x.spec, FINAL_ROUND) for x in tried[:2]]
         return tried
 
@@ -207,7 +210,9 @@ class Race:
         skipped = self.alone or ((hurried or linear.score < EXACT) and not forced)
         if rivals := [] if skipped else self._rivals(start, linear):
             rival = min(rivals, key=self._merit)
-            if forced or self.margin * self._merit(rival) < self._merit(linear):
+            no_larger = label(rival.spec)[1] <= start.model.size
+            judge = self._merit if no_larger else attrgetter("score")
+            if forced or self.margin * judge(rival) < judge(linear):
                 winner = rival
             reason = (
                 f"After a brief fit, the held-out error is {linear.score:.3g} for a linear model, "

@@ -98,9 +98,9 @@ class Starts:
             if start := self.at(size, integrators):
                 starts.append(start)
             errors = [start.error for start in starts]
-            if len(errors) > PATIENCE and NEARLY * min(errors[-PATIENCE:]) > min(
-                errors[:-PATIENCE]
-            ):
+            # With many sensors, each state gains little until there are enough for them all.
+            patient = len(errors) <= PATIENCE or size <= 2 * self.signals.codes.shape[1]
+            if not patient and NEARLY * min(errors[-PATIENCE:]) > min(errors[:-PATIENCE]):
                 break
         return next((start for start in starts if start.error <= NEARLY * min(errors)), None)
 

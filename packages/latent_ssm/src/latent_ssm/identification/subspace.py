@@ -117,10 +117,8 @@ class Subspace:
         weights[blind] = 0
         weights[blind, :order] = np.linalg.solve(spread[:order, :order], cross[blind, :order].T).T
         misses = targets - weights @ terms
-        # The state has no mean, so only the inputs' and the readings' make offsets.
-        offsets = (
-            np.append(np.zeros(order), self.means[self.y]) - weights[:, order:] @ self.means[self.u]
-        )
+        moved = states @ (self.means[self.next] - self.means[self.past])  # the next state's mean
+        offsets = np.append(moved, self.means[self.y]) - weights[:, order:] @ self.means[self.u]
         (a, c), (b, d) = (
             np.split(part, [order])
             for part in (weights[:, :order], np.column_stack([offsets, weights[:, order:]]))

@@ -145,7 +145,7 @@ class LevenbergMarquardt(Optimiser):
                     [max(self.stage.batch_size, count // 2), min(first, 2 * horizon)]
                 )
         elif level == LEVELS:
-            self.stalls.copy_(stalled * (self.stalls + 1))
+            self.stalls.copy_((not progress > STALLED / 5) * (self.stalls + 1))
         elif stalled or late:
             longer = min(2 * horizon, self.most_horizon)
             if longer > horizon and 2 * POOR > quarters[-1] > 1.2 * quarters[len(quarters) // 3]:
