@@ -63,7 +63,8 @@ class Race:
         longest = structure.histories[-1] * structure.timing.stride
         self.lead = max(longest, kinematic.timing.history * self.open)
         self.scores: candidates.Scores = {}
-        self.doubtful: Start | None = None  # with integrators that a nonlinearity may have hidden
+        # A nonlinearity can hide an integrator from a linear model, or look like one.
+        self.passed_over: Start | None = None
         self.margin = 1 + LEAST_GAIN * trials.folds  # little data favours a model by chance
         self.floor = float(np.exp(np.log(self.starts.noise).mean() / 2))  # the error of one step
         self.alone = self.config.field == "linear"  # and so with more time for each trial
@@ -102,7 +103,7 @@ class Race:
         return starts.at(start.model.size, tuple(start.model.integrators)) or start
 
     def _with_integrators(self, start: Start, plain: Outcome) -> tuple[Start, Outcome]:
-        """The same or a rival with integrators, which wins a tie unless it has more states."""
+        """The same, or a rival with integrators."""
         order, idle = self.config.order, self.structure.idle
         free = self.starts.with_integrators(start, self.structure.levels, bool(order))
         if not set(idle) <= set(free.model.integrators if free else ()):
@@ -111,14 +112,12 @@ class Race:
         unspoilt = plain.score < max(4 * EXACT, 2 * self.floor)
         if free is None or (unspoilt and free.model.size > start.model.size and not idle):
             return start, plain
-        tried, no_larger = self._try_linear(free), free.model.size <= start.model.size
-        # Integrators extrapolate boldly, so a short log must show them clearly.
-        if tried.score < plain.score * (
-            NEARLY if no_larger and self.trials.folds == 1 else NEARLY**-2
-        ):
+        # Integrators extrapolate boldly. With no other evidence, they must be clearly better.
+        tried, likely = self._try_linear(free), idle and free.model.size <= start.model.size
+        if tried.score < plain.score * (NEARLY if likely else NEARLY**-2):
+            self.passed_over = None if idle else start
             return free, tried
-        if idle or (no_larger and self.trials.folds == 1 and tried.score < 2 * plain.score):
-            self.doubtful = free
+        self.passed_over = free if idle else None
         return start, plain
 
     def _merit(self, outcome: Outcome) -> float:
@@ -161,10 +160,10 @@ class Race:
         size, free, specs = start.model.size, tuple(start.model.integrators), []
         sizes = [size + 2, size, size + 4] if size <= 4 else [size, size + 2, size // 2 + len(free)]
         wanted = [(n, free) for n in ([size] if self.config.order or size > 16 else sizes)]
-        if self.doubtful is not None:
-            own, free = self.doubtful.model.size, tuple(self.doubtful.model.integrators)
-            others = (own - 1 if own > 2 * len(free) else own + 2,) * (not self.config.order)
-            wanted = [*((n, free) for n in (own, *others)), (size, ())]
+        if self.passed_over is not None:
+            own, its = self.passed_over.model.size, tuple(self.passed_over.model.integrators)
+            others = (own - 1 if own > 2 * len(its) > 0 else own + 2,) * (not self.config.order)
+            wanted = [(own, its), (size, free), *((n, its) for n in others)]
         for other in filter(None, (self.starts.at(*each) for each in wanted)):
             base, states = self.kinematic, other.model.size
             width = candidates.width_for(base, states, len(self.structure.signals.codes))
@@ -185,12 +184,12 @@ class Race:
             if tried and (trials.interrupted or trials.spent > NETWORK_SEARCH):
                 break
             tried.append(self._try(spec, NETWORK_TRIAL * min(2, folds)))
-            if len(tried) == 2 and self._is_settled(linear, tried):
+            if len(tried) >= 2 and self._is_settled(linear, tried):
                 return tried
         outdone = any(DECISIVE * outcome.score < linear.score for outcome in tried)
         if self.open and not (trials.interrupted or outdone or self._is_settled(linear, tried)):
-            idle = self.structure.idle if self.doubtful or start.model.integrators else ()
-            free = idle if self.structure.integrators is None else self.structure.integrators
+            given = self.structure.integrators
+            free = self.structure.idle if given is None else given
             kinematic = candidates.kinematic_spec(self.kinematic, free)
             tried.append(self._try(kinematic, KINEMATIC_TRIAL * folds))
         tried.sort(key=self._merit)

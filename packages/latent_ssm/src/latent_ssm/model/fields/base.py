@@ -15,7 +15,8 @@ class Field(nn.Module):
     Actions reach it standardised. Time is in units of `time_unit` seconds.
     """
 
-    network_weights: tuple[str, ...] = ()  # by name, for a prior; the output layer last
+    held_at_zero: tuple[str, ...] = ()  # the weights that a prior holds there, by name
+    held_at_start: tuple[str, ...] = ()
 
     def __init__(self, layout: Layout, width: int = 0) -> None:
         super().__init__()

@@ -76,7 +76,7 @@ class ModalField(Field):
             self.first = nn.Parameter(torch.randn(width, size) / (size + drives) ** 0.5)
             self.first_forcing = nn.Parameter(torch.randn(width, drives) / (size + drives) ** 0.5)
             self.last = nn.Parameter(torch.zeros(size, width))
-            self.network_weights = ("first", "first_forcing", "last")
+            self.held_at_zero, self.held_at_start = ("last",), ("first", "first_forcing")
         self.register_buffer("speeds", torch.ones(size, 1))
         self.register_buffer("read", layout.read.clone(), persistent=False)
         self.register_buffer("diagonal", torch.eye(count)[:, None, :, None], persistent=False)

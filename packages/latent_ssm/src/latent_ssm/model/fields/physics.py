@@ -20,7 +20,7 @@ class PhysicsField(Field):
             nn.init.zeros_(last.weight)
             first = nn.Linear(layout.size + layout.inputs, width)
             self.remainder = nn.Sequential(first, nn.Tanh(), last)
-            self.network_weights = tuple(name for name, _ in self.named_parameters())
+            self.held_at_start = tuple(name for name, _ in self.named_parameters())
 
     def bind(self, drives: Tensor) -> Rate:
         rates, remainder = self._equations[0].rates(drives), self.remainder

@@ -27,7 +27,8 @@ class Layout(nn.Module):
 
     feedthrough = False  # whether `output` reads the action
     centre, spread = 0.0, 1.0  # of a number of the state
-    network_weights: tuple[str, ...] = ()  # by name, for a prior; the output layer last
+    held_at_zero: tuple[str, ...] = ()  # the weights that a prior holds there, by name
+    held_at_start: tuple[str, ...] = ()
     origins: Tensor  # [Q, D]: the number that holds each integrator's level, if there are any
     read: Tensor  # [D]: 0 for those, which no rate may depend on, and 1 for the rest
 

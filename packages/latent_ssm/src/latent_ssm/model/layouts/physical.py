@@ -33,7 +33,7 @@ class PhysicalLayout(Layout):
         ages = torch.stack([torch.ones(lags), 1 / (1 + torch.arange(lags))], 1)
         self.register_buffer("ages", ages, persistent=False)
         self.register_buffer("reading_scales", torch.ones(stream.channels))
-        self.network_weights = ("first_state", "offset")
+        self.held_at_zero = ("first_state", "offset")
 
     def state(self, codes: Tensor, actions: Tensor, dts: Tensor, step: Step) -> Tensor:
         equations, held = self.equations, torch.cat([actions, actions[:, -1:]], 1)

@@ -16,6 +16,7 @@ class PlainLayout(Layout):
     Each is added to its coordinate, and nothing else reads it, so its origin is free.
     """
 
+    held_at_zero: tuple[str, ...] = ("tuning",)
     schedule: Tensor  # [n, D, Q]: a Kalman filter's gains along the history, for the first model
     ages: Tensor  # [n, k]: the shapes in which the gains are tuned
     first_state: Tensor  # [D, m]: the state to expect under an input
@@ -34,7 +35,7 @@ class PlainLayout(Layout):
             self.first = nn.Parameter(torch.randn(width, seen) / seen**0.5)
             self.first_offset = nn.Parameter(0.5 * torch.randn(width))
             self.last = nn.Parameter(torch.zeros(outputs, width))
-            self.network_weights = ("first", "first_offset", "last")
+            self.held_at_zero, self.held_at_start = ("tuning", "last"), ("first", "first_offset")
         self.free_origins(integrators, places=list(range(self.order, size)))
         age = torch.arange(lags)
         # The last reading's own input is not known yet, so with feedthrough it says less.

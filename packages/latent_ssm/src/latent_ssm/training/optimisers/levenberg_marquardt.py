@@ -56,18 +56,16 @@ class LevenbergMarquardt(Optimiser):
                 f"The stage {stage.name!r} trains {len(start):,}, of {' and '.join(stage.trains)}."
             )
         tuning = bool(self.model.metrics.get("steps"))
-        networks = [
-            [part.get_parameter(name) for name in part.network_weights]
-            for part in (self.model.layout, self.model.field)
-            if part.network_weights
-        ]
-        inner, outer = {p for net in networks for p in net}, {net[-1] for net in networks}
-        # The prior holds a network's output near zero, and its features near where they start.
-        held = [torch.full_like(p, tuning or p in inner) for p in self.parameters]
+        # A prior holds a network's output near zero, and its features near where they start.
+        parts = self.model.layout, self.model.field
+        outputs = {part.get_parameter(name) for part in parts for name in part.held_at_zero}
+        features = {part.get_parameter(name) for part in parts for name in part.held_at_start}
+        held = [torch.full_like(p, tuning or p in outputs | features) for p in self.parameters]
         self.held = parameters_to_vector(held).double() / PRIOR_SPREAD**2  # its precision
-        centres = [p.detach() * (tuning or p not in outer) for p in self.parameters]
+        centres = [p.detach() * (tuning or p not in outputs) for p in self.parameters]
         self.centre, self.reviewed = parameters_to_vector(centres).double(), start.clone()
-        self.fresh = any(not layer.any() for layer in outer)
+        field = self.model.field
+        self.fresh = any(not field.get_parameter(name).any() for name in field.held_at_zero)
         self.damping = torch.ones((), dtype=torch.float64)
         self.most_horizon = -(-feed.most_horizon // stage.merged)
         self.batch = torch.tensor([stage.batch_size, min(stage.horizon, self.most_horizon), 0])
