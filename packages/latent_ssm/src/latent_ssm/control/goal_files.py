@@ -4,9 +4,10 @@ import json
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 
 from latent_ssm.data.readers.frames import fit_frame
+from latent_ssm.data.readers.options import Options
+from latent_ssm.data.readers.sources import open_tables
 from latent_ssm.data.readers.video import open_image
 from latent_ssm.errors import ControlError
 from latent_ssm.files import StrPath
@@ -24,8 +25,8 @@ def read_goal(path: StrPath, model: LatentSSM) -> Values:
         if suffix == ".json":
             return json.loads(Path(path).read_bytes())
         if suffix == ".csv":
-            table = pd.read_csv(path, skipinitialspace=True, index_col=False)
-            return {str(name).strip(): column.to_numpy() for name, column in table.items()}
+            (table,) = open_tables(Path(path), Options())
+            return {name: table.numbers(name) for name in table.cells}
         if suffix in (".npy", ".npz"):
             with Path(path).open("rb") as file:
                 loaded = np.load(file)
@@ -33,8 +34,8 @@ def read_goal(path: StrPath, model: LatentSSM) -> Values:
         picture = open_image(Path(path))
     except (OSError, ValueError, EOFError) as error:
         raise ControlError(
-            f"Cannot read the goal {path}: {error}. Expected a picture, or a .npy, .npz, .json or "
-            ".csv file. A sensor is given as NAME=VALUE."
+            f"Cannot read the goal {path}: {str(error).rstrip('.')}. Expected a picture, or a "
+            ".npy, .npz, .json or .csv file. A sensor is given as NAME=VALUE."
         ) from None
     if stream.kind != "image" or len(model.description.streams) > 1:
         raise ControlError(
