@@ -5,7 +5,7 @@ from scipy import ndimage
 
 import latent_ssm
 from latent_ssm import Config, LatentSSMError, Trajectories
-from latent_ssm.identification import keypoints
+from latent_ssm.identification import cameras, keypoints
 from latent_ssm.identification.quick_forecasts import QuickForecasts
 from latent_ssm.model.encoders.stabiliser import Stabiliser, shifted
 from latent_ssm.report import followed
@@ -151,6 +151,22 @@ def test_a_clean_scene_spends_nothing_on_keypoints(spring_film, monkeypatch):
     assert "not tried" in next(g.reason for g in spec.guesses if g.setting == "encoder")
 
 
+@pytest.mark.parametrize("errors", [(0.15, 0.25, False), (0.5, 0.25, True)])
+def test_moments_that_suffice_stay_without_their_stray_coordinates(street, monkeypatch, errors):
+    seen = []
+
+    def compare(sample, points, codes):
+        seen.append(codes.shape[1])
+        return cameras.Comparison(*errors[:2], (torch.arange(seen[0]) == 0) & errors[2])
+
+    monkeypatch.setattr(cameras, "_compare", compare)
+    monkeypatch.setattr(keypoints, "FIRST_SHARE", 0.001)
+    data = street[0][:20]
+    spec = latent_ssm.identify(data, Config(steps=4000, device="cpu"), progress=False)
+    assert (spec.encoders[0].kind, spec.coordinates) == ("moments", seen[0] - errors[2])
+    latent_ssm.fit(latent_ssm.build(spec), data, Config(steps=10, device="cpu"), progress=False)
+
+
 def test_keypoints_repeat_exactly_on_frames_of_any_size(machines):
     states, actions = machines.simulate(machines.spring, 2, episodes=10)
     frames = machines.draw(states[..., 0], shape=(17, 22)) / np.float32(255)
@@ -178,3 +194,10 @@ def test_the_report_draws_the_points_on_the_machine(street, street_model, tmp_pa
     (pictures,) = followed.pictures(street_model, result.examples).values()
     _, rows, _ = np.nonzero(pictures[..., 1] > pictures[..., 0])
     assert np.median(rows) / pictures.shape[1] == pytest.approx(2 / 3, abs=0.1)
+
+
+@pytest.mark.filterwarnings("error")
+def test_one_slow_recording_still_has_windows_to_fit_and_to_hold_out():
+    drift = np.linspace(0, 1, 400, dtype=np.float32)[None, :, None]
+    sample, signals = Trajectories.from_arrays(drift, dt=1.0), torch.tensor(drift[0])
+    assert QuickForecasts(sample, signals)(signals, signals).mean().share < 0.1

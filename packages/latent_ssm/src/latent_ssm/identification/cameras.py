@@ -34,7 +34,7 @@ from latent_ssm.model.spec import Guess
 
 LEAST_STEPS, LEAST_MINUTES = 4000, 1.0  # in the budget, for points to find anything in a round
 MOST_CHANNELS = 4
-WELL_FORECAST = 0.2  # of holding still's error, by a quick forecast
+WELL_FORECAST, BADLY_FORECAST = 0.2, 0.4  # of holding still's error, by a quick forecast
 MARGIN = 1.1  # the ratio of two quick forecasts' errors that counts as a win
 
 
@@ -45,8 +45,12 @@ class Comparison(NamedTuple):
 
     @property
     def favours_points(self) -> bool:
-        """A tie goes to moments, which are more precise, unless they follow something else too."""
-        return self.by_points < self.by_moments * (MARGIN if self.stray.any() else 1 / MARGIN)
+        """Moments that roughly see the machine, and nothing else, end up the more precise.
+
+        They leave more of the budget to the dynamics, and training refines them further.
+        """
+        failing = bool(self.stray.any()) or self.by_moments > BADLY_FORECAST
+        return failing and MARGIN * self.by_points < self.by_moments
 
 
 def survey_camera(sample: Trajectories, config: Config, descend: Descend) -> tuple[str, Survey]:
@@ -66,7 +70,8 @@ def survey_camera(sample: Trajectories, config: Config, descend: Descend) -> tup
         reason = (
             f"Quick held-out forecasts of the machine's motion keep {result.by_points:.0%} of "
             f"holding still's error from keypoints, and {result.by_moments:.0%} from moments. "
-            f"Coordinates of moments that follow something else: {result.stray.sum()}."
+            f"Of the moments' coordinates, {result.stray.sum()} follow something else. Moments are "
+            f"replaced only if some do, or if they keep over {BADLY_FORECAST:.0%}."
         )
         if result.favours_points:
             search.refine()

@@ -126,10 +126,7 @@ class KeypointSearch:
     def points(self) -> Tensor:
         """Every point in every frame of the sample, [N, POINTS + 1, 2]."""
         pairs = zip(self.frames.split(64), self.offsets.split(64), strict=True)
-        points = torch.cat([self.encoder.points(frames / 255, shift) for frames, shift in pairs])
-        if not points.std(0).max() > 1e-3:
-            raise DataError(f"Nothing moves in stream {self.stream.name!r}: no point finds a part.")
-        return points
+        return torch.cat([self.encoder.points(frames / 255, shift) for frames, shift in pairs])
 
     def refine(self) -> None:
         self.task.fresh, self.task.turning = False, True
@@ -139,6 +136,8 @@ class KeypointSearch:
 
     def survey(self) -> Survey:
         points = self.points()
+        if not points.std(0).max() > 1e-3:
+            raise DataError(f"Nothing moves in stream {self.stream.name!r}: no point finds a part.")
         forecast = QuickForecasts(self.sample, points.flatten(1))
         errors = forecast(points.flatten(1), points.flatten(1)).mean(lengths)
         kept, foreign, why = machine_points(points, errors, forecast)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import avg_pool2d
 
+from latent_ssm.identification.quick_forecasts import standardised
 from latent_ssm.model.encoders.keypoints import CELL, FAINTEST, POINTS, Detector
 from latent_ssm.model.layers import mlp
 from latent_ssm.model.strides import Strides
@@ -63,10 +64,9 @@ class PaintingTask(nn.Module):
     def __init__(self, detector: Detector, frames: Tensor, steps: Strides) -> None:
         super().__init__()
         self.detector, self.painter = detector.requires_grad_(), Painter(detector)
-        actions = steps.actions - steps.actions.mean(0)
         self.register_buffer("frames", frames)
-        self.register_buffer("actions", (actions / (steps.actions.std(0) + 1e-9)).float())
-        inputs = actions.shape[1]
+        self.register_buffer("actions", standardised(steps.actions))
+        inputs = steps.actions.shape[1]
         self.inverse = mlp(6 * POINTS, 64, 2 * inputs) if inputs else None
         self.starts = steps.starts(3)
         self.episodes = self.starts + steps.steps_left[self.starts]  # each one's last row

@@ -13,6 +13,7 @@ from latent_ssm.model.strides import Strides
 
 LAGS, HORIZON = 3, 4
 STEPS, BATCH = 400, 256
+BLOCKS = 20
 FEWEST_WINDOWS = 200
 LEAST_GAIN = 0.1  # of the error; chance gives a few hundredths
 
@@ -48,8 +49,8 @@ class QuickForecasts:
         # With no inputs, only a long forecast tells a machine from what merely moves smoothly.
         marked = 0.5 if sample.description.actions.size else 1.0
         spread, length = signals.std(0), LAGS + HORIZON
-        moving = signals[:, spread > 0.1 * spread.max()]
-        moving = moving / moving.std(0)
+        moving = signals[:, spread >= 0.1 * spread.max()]
+        moving = moving / (moving.std(0) + 1e-9)
         steps, stride = Strides(sample, sample.dt, 1), 1
         most = len(steps.starts(length))
         while True:
@@ -58,15 +59,16 @@ class QuickForecasts:
             moved = (moving[self.rows[:, HORIZON]] - moving[self.rows[:, 0]]).std(0)
             stride = max(stride + 1, round(1.4 * stride))
             steps = Strides(sample, stride * sample.dt, stride)
-            if moved.quantile(0.75) > marked or len(steps.starts(length)) < 0.7 * most:
+            too_long = len(steps.starts(length)) < 0.7 * most or stride * length > most / BLOCKS
+            if moved.quantile(0.75) > marked or too_long:
                 break
 
     @torch.enable_grad()
     def __call__(self, signals: Tensor, targets: Tensor) -> Misses:
         """Forecast the change in `targets` [N, T] from the history of `signals` [N, K]."""
         past = signals[self.rows[:, :LAGS]]
-        own = _standardised(torch.cat([past[:, -1:], past.diff(dim=1)], 1).flatten(1))
-        inputs = _standardised(self.inputs)
+        own = standardised(torch.cat([past[:, -1:], past.diff(dim=1)], 1).flatten(1))
+        inputs = standardised(self.inputs)
         changes = targets[self.rows[:, -1]] - targets[self.rows[:, LAGS - 1]]
         unit = changes.abs().mean(0) + 1e-6
         network = Corrected(own.shape[1] + inputs.shape[1] + 1, 96, targets.shape[1])
@@ -75,8 +77,8 @@ class QuickForecasts:
             given = torch.cat([own[windows], inputs[windows] * told, told], 1)
             return network(given) - changes[windows] / unit
 
-        # Every fifth of twenty blocks is held out, less the windows that overlap the others.
-        block = torch.arange(len(own)) * 20 // len(own) % 5 == 2
+        # Every fifth block is held out, less the windows that overlap the others.
+        block = torch.arange(len(own)) * BLOCKS // len(own) % 5 == 2
         seen = torch.isin(self.rows[:, [0, -1]], self.rows[block]).any(1)
         fitted, held_out = (~seen).nonzero()[:, 0], block.nonzero()[:, 0]
         optimiser, told = Soap(network.parameters(), 128), torch.arange(BATCH)[:, None] % 2.0
@@ -91,6 +93,6 @@ class QuickForecasts:
         return Misses(informed, blind, changes[held_out])
 
 
-def _standardised(columns: Tensor) -> Tensor:
+def standardised(columns: Tensor) -> Tensor:
     centred = columns - columns.mean(0)
     return (centred / (centred.square().mean(0).sqrt() + 1e-9)).clamp(-5, 5).float()
