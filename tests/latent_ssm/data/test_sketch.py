@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from scipy import signal
 
 from latent_ssm import Trajectories
 from latent_ssm.data import sketch
@@ -21,6 +22,16 @@ def test_a_cut_recording_is_known_and_another_is_not(seed, resolution):
     anchors, first = sketch.sketch(log(walk[:6000])), rng.integers(100, 5000)
     assert known_rows(log(walk[first:]), anchors).tolist() == list(range(6000 - first))
     assert not len(known_rows(log(other), anchors))
+
+
+def test_a_motion_that_a_noiseless_machine_repeats_is_not_known():
+    def relay(seed):
+        holds = np.random.default_rng(seed).integers(100, 200, 40)
+        return signal.lfilter([0.2], [1, -0.8], (np.arange(40) % 2).repeat(holds)).round(5)[:, None]
+
+    anchors = sketch.sketch(log(relay(0)))
+    assert len(known_rows(log(relay(1)), anchors)) < 0.1 * len(relay(1))
+    assert len(known_rows(log(relay(0)[999:]), anchors)) == len(relay(0)) - 999
 
 
 def test_many_frames_on_disk_need_few_anchors(tmp_path, monkeypatch):

@@ -11,6 +11,7 @@ from latent_ssm.evaluation import windows
 from latent_ssm.evaluation.held_out import training_data
 from latent_ssm.model.api import LatentSSM
 from latent_ssm.model.excerpt import MOST_SIGNALS, read_excerpt, take_excerpt
+from latent_ssm.training.feed import longest_window
 from latent_ssm.training.loop import INTERRUPTED
 from latent_ssm.training.run import train
 
@@ -46,14 +47,17 @@ def linear_baseline(model: LatentSSM, excerpt: Trajectories | None, history: int
         field="linear",
         steps=STEPS,
         device="cpu",
-        history=min(history, MOST_HISTORY),
+        stride=1,
+        history=max(2, min(history, MOST_HISTORY, longest_window(excerpt) // 3)),
         angles={name: period or 0 for name, period in zip(names, periods, strict=True)},
     )
     try:
         with torch.enable_grad():
             linear = train(excerpt, config, progress=False)
-    except LatentSSMError as error:
-        return Baseline(None, f"There is no linear baseline. {error}")
+    except LatentSSMError:
+        return Baseline(
+            None, "There is no linear baseline: none could be fitted to so little data."
+        )
     if linear.metrics["stopped_early"] == INTERRUPTED:
         raise KeyboardInterrupt
     return Baseline(

@@ -67,7 +67,9 @@ def _errors(model: LatentSSM, pool: Pool, steps: np.ndarray | None = None) -> Er
     longest = min(longest, int(steps[-1]))
     count = longest + int(model.layout.feedthrough and ahead.max() > longest)  # the next input
     starts = (ahead >= count).nonzero()[:, 0]
-    most = min(WINDOWS, max(64, MOST_VALUES // ((count + timing.lags) * model.state_size)))
+    sensors = (model.description.streams[index].channels for index in model.decodable("vector"))
+    width = max(model.state_size, model.spec.coordinates, *sensors)
+    most = min(WINDOWS, max(64, MOST_VALUES // ((count + timing.lags) * width)))
     drawn = np.random.default_rng(0).permutation(len(starts))[:most]
     independent = np.minimum(len(drawn), len(starts) / steps + len(data)) * (steps <= longest)
     starts = starts[np.sort(drawn)]

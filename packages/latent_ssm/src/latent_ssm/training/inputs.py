@@ -1,5 +1,7 @@
 """The one answer, for each input, to whether the data shows its effect and the model has it."""
 
+from collections.abc import Iterator
+from itertools import chain
 from typing import get_args
 
 import numpy as np
@@ -17,6 +19,7 @@ NOTABLE_ERROR = 0.1  # likewise
 FOLLOWS = 0.4  # the correlation of errors with an input whose effect was missed
 STANDARD_ERRORS = 4.0
 MOST_STEPS = 400
+MOST_VALUES = 1 << 22  # in one batch of forecasts
 
 
 def input_effects(model: LatentSSM) -> tuple[InputEffect, ...]:
@@ -42,44 +45,53 @@ def _judge(model: LatentSSM, log: Log) -> None:
     """What the data of an earlier training showed still counts after fine-tuning."""
     shown = {e.name for e in model.spec.input_effects or () if e.status not in get_args(Fault)}
     faults, effects = find_faults(log, model.layout.feedthrough), []
-    for index, name in enumerate(model.description.actions.column_names):
-        status, ratio = _on_held_out(model, index)
-        fault = None if name in shown else faults[index]
-        effects.append(InputEffect(name=name, status=fault or status, error_ratio=round(ratio, 3)))
+    names = model.description.actions.column_names
+    for name, fault, (status, ratio) in zip(names, faults, _on_held_out(model), strict=False):
+        found = status if fault is None or name in shown else fault
+        effects.append(InputEffect(name=name, status=found, error_ratio=round(ratio, 3)))
     model.revise(input_effects=tuple(effects))
 
 
 @torch.no_grad()
-def _on_held_out(model: LatentSSM, index: int) -> tuple[Status, float]:
-    """Forecast as recorded, and again with this input's values from the training data."""
-    samples, lags = model.samples, model.timing.lags
+def _on_held_out(model: LatentSSM) -> Iterator[tuple[Status, float]]:
+    """Forecast as recorded, and again with each input's values taken from the training data."""
+    samples, lags, inputs = model.samples, model.timing.lags, model.description.actions
     codes, actions, dts = (
         samples[f"validation_{name}"].to(model.device) for name in ("codes", "actions", "dts")
     )
     first, ahead = slice(lags - 1), slice(lags - 1, lags - 1 + MOST_STEPS)
     states = model.observe(codes[:, : model.code_lags], actions[:, first], dts[:, first])
     recorded, true = actions[:, ahead], codes[:, model.code_lags :][:, :MOST_STEPS]
-    columns = slice(None) if model.description.actions.discrete else slice(index, index + 1)
     firsts = np.random.default_rng(0).integers(len(samples["actions"]), size=(len(states), 1))
     drawn = torch.from_numpy(firsts + np.arange(true.shape[1])) % len(samples["actions"])
-    altered = recorded.clone()
-    altered[..., columns] = samples["actions"][:, columns][drawn].to(altered)
-    both = torch.cat([recorded, altered])
-    paths = model.unroll(states.repeat(2, 1), both, dts[:, ahead].repeat(2, 1))
+    others = samples["actions"][drawn].to(recorded)
     spread = model.output(samples["states"].to(model.device)).std(0).clamp(min=1e-3)
-    misses = (model.output_along(paths, both).unflatten(0, (2, -1)) - true) / spread
-    misses = misses.nan_to_num(3).clamp(-3, 3).cpu()  # [2, W, H, Q]
 
-    # On an unstable machine only the early steps tell, and on a slow one only the late.
-    steps = torch.arange(1, misses.shape[2] + 1)[:, None]
-    right, wrong = (misses.abs().mean(1).cumsum(1) / steps)[:, min(3, len(steps) - 1) :]
-    ratio = float((wrong / (right + LEAST_EFFECT)).max())
-    if ratio > LEAST_RATIO:
-        return "learned", ratio
+    def misses(masks: Tensor) -> Tensor:
+        """[n, W, H, Q], with the columns of each of `masks` [n, m] altered."""
+        given = torch.where(masks.to(model.device)[:, None, None], others, recorded).flatten(0, 1)
+        count = len(masks)
+        paths = model.unroll(states.repeat(count, 1), given, dts[:, ahead].repeat(count, 1))
+        errors = (model.output_along(paths, given).unflatten(0, (count, -1)) - true) / spread
+        return errors.nan_to_num(3).clamp(-3, 3).cpu()
+
+    def so_far(errors: Tensor) -> Tensor:
+        """On an unstable machine only the early steps tell, and on a slow one only the late."""
+        steps = torch.arange(1, errors.shape[1] + 1)[:, None]
+        return (errors.abs().mean(0).cumsum(0) / steps)[min(3, len(steps) - 1) :]
+
+    masks = (torch.ones(1, inputs.size) if inputs.discrete else torch.eye(inputs.size)).bool()
+    (right,), applied = misses(~masks.new_ones(1, inputs.size)), recorded.cpu()
     distinct = len(torch.cat([true, recorded.float()], 2).flatten(0, 1).unique(dim=0))
-    applied = (recorded.cpu() - samples["actions"].mean(0))[..., columns]
-    missed = _errors_follow(misses[0], applied, distinct)
-    return "not learned" if missed else "no effect", ratio
+    values = true[..., 0].numel() * max(model.state_size, true.shape[2], inputs.size)
+    wrong = chain.from_iterable(map(misses, masks.split(1 + MOST_VALUES // values)))
+    for mask, errors in zip(masks, wrong, strict=True):
+        ratio = float((so_far(errors) / (so_far(right) + LEAST_EFFECT)).max())
+        if ratio > LEAST_RATIO:
+            yield "learned", ratio
+        else:
+            centred = (applied - samples["actions"].mean(0))[..., mask]
+            yield "not learned" if _errors_follow(right, centred, distinct) else "no effect", ratio
 
 
 def _errors_follow(misses: Tensor, applied: Tensor, distinct: int) -> bool:
