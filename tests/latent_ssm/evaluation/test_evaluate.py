@@ -58,6 +58,13 @@ def test_the_baseline_is_fitted_on_the_runs_own_data(sensor_model, spring, tmp_p
     assert result.verdict.status == "failed"
 
 
+def test_a_run_with_no_excerpt_has_a_baseline_from_its_samples(sensor_model, spring):
+    model = copy.deepcopy(sensor_model)
+    model.samples = {k: v for k, v in model.samples.items() if not k.startswith("excerpt.")}
+    result = evaluate(model, Trajectories.from_arrays(**spring(1, episodes=1)))
+    assert result.simulation.channels[0].linear_fit_percent > 95
+
+
 def test_going_beyond_the_data_is_noted_once_and_raises_no_warning(linear_model, spring, recwarn):
     arrays = spring(1, episodes=1)
     wider = {name: 2 * arrays.pop(name) for name in ("observations", "actions")}

@@ -2,9 +2,12 @@
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from torch.nn.functional import pad
 
 from latent_ssm.config import Config
+from latent_ssm.data.arrays import spans_of
 from latent_ssm.data.trajectories import Trajectories
 from latent_ssm.errors import LatentSSMError
 from latent_ssm.evaluation import windows
@@ -28,8 +31,24 @@ def own_excerpt(model: LatentSSM, seen: Trajectories) -> Trajectories | None:
     """Some of the sensors' training data. A run of format 1 has only what is still at hand."""
     if (kept := read_excerpt(model, model.samples)) is not None:
         return kept
-    trained = training_data(model) or seen
-    return read_excerpt(model, take_excerpt(model, trained)) if trained else None
+    trained = training_data(model) or seen or _stored_windows(model)
+    return read_excerpt(model, take_excerpt(model, trained))
+
+
+def _stored_windows(model: LatentSSM) -> Trajectories:
+    """The held-out windows among a run's samples, with their sensors as decoded."""
+    codes, actions, dts = (model.samples[f"validation_{x}"] for x in ("codes", "actions", "dts"))
+    count, length = codes.shape[:2]
+    steps = (pad(x[:, model.span - 1 :], (0, 0, 0, 1)) for x in (actions, dts[..., None]))
+    applied, seconds = (x.flatten(0, 1).numpy() for x in steps)
+    streams = {
+        model.description.streams[i].name: model.restore(codes, i).flatten(0, 1).cpu().numpy()
+        for i in model.decodable("vector")
+    }
+    inputs = applied.argmax(1) if model.description.actions.discrete else applied
+    time = np.append(0, seconds[:-1, 0].cumsum(dtype=float))
+    spans = spans_of(np.full(count, length))
+    return Trajectories(model.description, spans, streams, inputs, time, np.zeros((len(time), 0)))
 
 
 def linear_baseline(model: LatentSSM, excerpt: Trajectories | None, history: int) -> Baseline:
@@ -37,11 +56,7 @@ def linear_baseline(model: LatentSSM, excerpt: Trajectories | None, history: int
     if model.spec.field.kind == "linear":
         return Baseline(model, "The model is linear, and so is its own baseline.")
     if excerpt is None:
-        return Baseline(
-            None,
-            f"There is no linear baseline: the run has over {MOST_SIGNALS} signals, or is of "
-            "format 1 and its data has moved.",
-        )
+        return Baseline(None, f"There is no linear baseline for over {MOST_SIGNALS} signals.")
     names, periods = windows.sensor_columns(model)
     config = Config(
         field="linear",
@@ -62,6 +77,5 @@ def linear_baseline(model: LatentSSM, excerpt: Trajectories | None, history: int
         raise KeyboardInterrupt
     return Baseline(
         linear,
-        f"The baseline is a linear model with {linear.state_size} states, fitted on the data that "
-        "the run trained on.",
+        f"The baseline is a linear model of order {linear.state_size}, fitted on the run's data.",
     )

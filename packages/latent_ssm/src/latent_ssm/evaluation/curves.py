@@ -143,7 +143,8 @@ def frame_curves(
     path = torch.cat([model.output(sample.states[:, :1].to(model.device)).cpu(), forecast], 1)
 
     def drawn(index: int, codes: Tensor, part: slice) -> np.ndarray:
-        return model.restore(codes[part], index).cpu().numpy()
+        scene = windows.scene(model, data, index, sample.history[part])
+        return model.restore(codes[part], index, scene).cpu().numpy()
 
     for number, index in enumerate(model.decodable("image")):
         stream = model.description.streams[index]

@@ -40,6 +40,7 @@ class Forecast:
     states: np.ndarray  # [H, D]
     notes: list[str]
     codes: Tensor = field(repr=False)  # [H, Q]
+    history: np.ndarray = field(repr=False)  # [n] rows
 
     @property
     def times(self) -> np.ndarray:
@@ -55,9 +56,11 @@ class Forecast:
                 f"{len(self.states):,} frames are too many to hold. Give --steps "
                 f"{len(self.states) * MOST_FRAME_VALUES // size} or fewer."
             )
+        scenes = {i: windows.scene(self.model, self.data, i, self.history[None]) for i in indices}
         with torch.no_grad():
             return {
-                streams[i].name: self.model.restore(self.codes, i).cpu().numpy() for i in indices
+                streams[i].name: self.model.restore(self.codes[None], i, scene)[0].cpu().numpy()
+                for i, scene in scenes.items()
             }
 
     def labels(self) -> dict[str, np.ndarray]:
@@ -239,4 +242,4 @@ def forecast(
     notes += [effect.sentence for effect in input_effects(model) if not effect.reliable][
         :MOST_NOTES
     ]
-    return Forecast(model, data, rows, states, notes, path.codes[0])
+    return Forecast(model, data, rows, states, notes, path.codes[0], np.arange(lags[0], now + 1))

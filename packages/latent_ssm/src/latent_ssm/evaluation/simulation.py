@@ -61,7 +61,10 @@ def simulate(
     theirs: Sequence[tuple[float | None, float | None]]
     theirs = scores(linear) if linear else [(None, None)] * len(names)
     channels = [
-        ChannelScore(name, *ours[i], *theirs[i], bool(forgets[i])) for i, name in enumerate(names)
+        ChannelScore(name, rmse, fit, linear_rmse, linear_fit, bool(faded))
+        for name, (rmse, fit), (linear_rmse, linear_fit), faded in zip(
+            names, ours, theirs, forgets, strict=True
+        )
     ]
     diverged = any(np.isinf(c.rmse) or (c.fit_percent or 0) < DIVERGED_FIT for c in channels)
     shown = int(np.argmax([np.square(swing / (spreads + 1e-30)).sum() for swing in swings]))

@@ -164,7 +164,7 @@ def encode(model: LatentSSM, data: Trajectories, rows: np.ndarray, pace: int = 1
     past = [codes[:, : model.code_lags], model.actions(actions[:, : lags - 1])]
     return Encoded(
         rows[:, lags - 1 :: pace],
-        rows[:, :1] + np.arange((rows[:, lags - 1] - rows[:, 0]).min() + 1),
+        rows[:, lags - 1, None] + np.arange((rows[:, 0] - rows[:, lags - 1]).max(), 1),
         model.observe_along(codes, actions, dts, slice(None, None, pace)).cpu(),
         codes[:, model.code_lags - 1 :: pace].cpu(),
         torch.cat([values.flatten(1) for values in past], 1).cpu(),
@@ -190,6 +190,14 @@ class Forecasts:
     def at_steps(self, values: Tensor) -> Tensor:
         """[B, T, n] -> [B, H, n]"""
         return values.take_along_dim(self.picks[..., None], 1)
+
+
+def scene(model: LatentSSM, data: Trajectories, stream: int, history: np.ndarray) -> Tensor | None:
+    """A camera's frames at the rows `history` [B, n], if its forecasts show their scene."""
+    if stream not in model.spec.scenes:
+        return None
+    camera = model.description.streams[stream]
+    return arguments.typed_for(camera, torch.from_numpy(data.stream_at(camera, history)))
 
 
 def readings(model: LatentSSM, data: Trajectories, rows: np.ndarray) -> np.ndarray:
