@@ -146,6 +146,18 @@ def test_labels_that_only_the_test_data_has_are_scored_on_another_part(camera_mo
     assert result.examples[0].true.shape == result.examples[0].predicted.shape == (21, 12, 20)
 
 
+def test_frames_are_forecast_in_the_scene_that_predict_draws(camera_model, footage):
+    model, data = copy.deepcopy(camera_model), footage(1)[:1]
+    model.revise(scenes=(0,))
+    n, frames, u = model.history, data[0].observations[None], data[0].actions[None]
+    frames[:, :, 0] = 90  # a bar that training never saw
+    predicted = model.predict(frames[:, :n], u[:, : n - 1], u[:, n - 1 : n + 4])[0]
+    assert predicted[:, 0].mean() > 45
+    (drawn,) = latent_ssm.forecast(model, data, steps=5).observations("image").values()
+    assert drawn == pytest.approx(predicted, abs=1)
+    assert evaluate(model, data).examples[0].predicted[:, 0].mean() > 45
+
+
 def test_a_camera_with_no_decoder_is_still_judged_on_frames(camera_model, footage):
     model = copy.deepcopy(camera_model)
     model.decoders.clear()

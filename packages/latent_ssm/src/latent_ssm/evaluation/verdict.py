@@ -73,7 +73,7 @@ def evidence(curves: Sequence[ErrorCurve], simulation: Simulation | None) -> lis
     scores = iter(simulation.channels if simulation else [])
     paired = [(c, next(scores, None) if c.kind == "sensor" else None) for c in curves]
     # Where labels tell of the machine, its frames may well hold things that are no part of it.
-    limits = {"frames": USEFUL_BELOW} if any(c.kind == "label" for c in curves) else {}
+    limits = {"frames": 1.0} if any(c.kind == "label" for c in curves) else {}
     for kinds in (("label", "sensor", "frames"), ("lookup",), ("latent",)):
         if found := [(curve, score) for curve, score in paired if curve.kind in kinds]:
             return [
