@@ -19,7 +19,7 @@ PLAIN_KEYS = ("order", "feedthrough", "dead_time", "from_rest")
 KINEMATIC_KEYS = ("hidden_states", "stride", "solver", "substeps", "stages", "losses", "optimiser")
 HISTORY_RULE = (
     "The filter reads 20 samples, or a third of a short stretch. It reads more where forecasts "
-    "gain by it: 50 for a model of many states, or enough to span a dead time."
+    "gain by it: 50 or 100 for a model of many states, or enough to span a dead time."
 )
 Scores = dict[tuple[str, int], float]  # held-out errors, by the name and the size of a candidate
 

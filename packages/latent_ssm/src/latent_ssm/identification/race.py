@@ -11,6 +11,7 @@ from latent_ssm.identification import candidates
 from latent_ssm.identification.candidates import label, plain_spec, weights
 from latent_ssm.identification.starts import NEARLY, SIZES, Start, Starts
 from latent_ssm.identification.structure import SHORT_DELAY, Structure
+from latent_ssm.identification.subspace import Linear
 from latent_ssm.model.spec import Spec
 
 # Shares of the whole budget.
@@ -24,6 +25,7 @@ FREE_ORIGIN = 1.5  # the ratio of errors that it is worth
 EXACT = 5e-4  # an error, as a share of the spread, that is near the round-off of a simulation
 CLOSE, DECISIVE = 1.5, 5.0  # ratios of errors after a brief fit
 LEAST_GAIN = 0.03  # for which a model may be less plain
+HISTORY_LOSSES = (1.2, 1.6)  # ratios of errors that the shorter histories are worth
 READINGS_PER_STATE = 4  # with which a history is long enough
 MOST_WEIGHTS = 3000  # beyond which an iteration takes many seconds
 
@@ -60,8 +62,7 @@ class Race:
         self.kinematic, self.structure, self.trials = kinematic, structure, trials
         self.config, self.starts = kinematic.config, Starts(structure)
         self.open = not candidates.plain_settings(self.config)  # to the kinematic model
-        longest = structure.histories[-1] * structure.timing.stride
-        self.lead = max(longest, kinematic.timing.history * self.open)
+        self.lead = kinematic.timing.history * self.open  # the longest history of a candidate
         self.scores: candidates.Scores = {}
         # A nonlinearity can hide an integrator from a linear model, or look like one.
         self.passed_over: Start | None = None
@@ -88,7 +89,7 @@ class Race:
 
     def _knee(self, sizes: tuple[int, ...]) -> Start:
         """The subspace model to begin with. This settles the history too."""
-        starts, short, order = self.starts, self.structure.histories[0], self.config.order
+        starts, order = self.starts, self.config.order
         start = starts.knee(self.structure.integrators or (), sizes)
         if start is None:
             raise ConfigError(
@@ -97,10 +98,20 @@ class Race:
                 if order
                 else f"A model has at most {SIZES[-1]} integrators, unless order is set."
             )
-        few = READINGS_PER_STATE * start.model.size <= short and self.structure.delay <= SHORT_DELAY
-        if few or starts.error_with(start, short) < NEARLY * start.error:
-            starts.shorten(short)
+        starts.shorten(self._history_for(start.model))
+        self.lead = max(self.lead, starts.history * self.structure.timing.stride)
         return starts.at(start.model.size, tuple(start.model.integrators)) or start
+
+    def _history_for(self, model: Linear) -> int:
+        """The shortest that loses little."""
+        *shorter, longest = histories = self.structure.histories
+        if READINGS_PER_STATE * model.size <= histories[0] and self.structure.delay <= SHORT_DELAY:
+            return histories[0]
+        errors = {lags: self.starts.read_from(model, lags).error for lags in histories}
+        pairs = zip(shorter, HISTORY_LOSSES, strict=False)
+        return next(
+            (lags for lags, loss in pairs if errors[lags] < loss * errors[longest]), longest
+        )
 
     def _with_integrators(self, start: Start, plain: Outcome) -> tuple[Start, Outcome]:
         """The same, or a rival with integrators."""
@@ -153,7 +164,8 @@ class Race:
             start, best = self._with_integrators(start, best)
         knee = start.model.size
         start, best = self._climb(start, best, [size for size in sizes[::-1] if size < knee])
-        return self._climb(start, best, [size for size in sizes if size > knee == start.model.size])
+        larger = [size for size in sizes if size > knee == start.model.size]
+        return self._climb(start, best, larger)
 
     def _networks(self, start: Start, linear: Outcome) -> list[Spec]:
         """A nonlinear plant may need more states than its best linear model, or far fewer."""

@@ -75,11 +75,11 @@ class Signals:
         codes[:, outputs] = np.roll(codes[:, outputs], -stride, 0) - codes[:, outputs]
         return replace(self, codes=codes)
 
-    def lags_for(self, wanted: int, stride: int = 1) -> int:
+    def lags_for(self, wanted: int, stride: int = 1, terms: int = MOST_TERMS) -> int:
         """As many lags as the stretches, and the number of rows, leave room for."""
         signals = self.codes.shape[1] + self.actions.shape[1]
         room = min(self.longest_window // 3, len(self.codes) // (8 * signals)) // stride
-        return min(wanted, max(2, MOST_TERMS // signals), room)
+        return min(wanted, max(2, terms // signals), room)
 
 
 def regress(terms: np.ndarray, targets: np.ndarray, ridge: float = RIDGE) -> np.ndarray:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from latent_ssm.identification import subspace
-from latent_ssm.identification.signals import innovations
+from latent_ssm.identification.signals import MOST_TERMS, innovations
 from latent_ssm.identification.structure import Structure
 from latent_ssm.identification.subspace import Linear, Subspace
 from latent_ssm.model.fields.modal import LEAST_DAMPING
@@ -43,6 +43,7 @@ class Starts:
     def __init__(self, structure: Structure) -> None:
         self.signals = signals = structure.signals
         self.feedthrough, self.history = structure.feedthrough, structure.histories[-1]
+        self.longest = self.history
         self.noise = innovations(signals, self.feedthrough)
         horizon, delay = structure.horizon, structure.delay
         length = min(self.history + min(4 * horizon, MOST_STEPS), 3 * signals.longest_window // 4)
@@ -52,26 +53,23 @@ class Starts:
         possible = {
             (s, signals.lags_for(lags, s)) for s, lags in wanted if 8 * s < horizon + 8 * delay
         }
+        # Slow modes that lie close together show only over many lags.
+        possible.add((1, signals.lags_for(200, terms=2 * MOST_TERMS)))
         self.readings = sorted({(s, n) for s, n in possible if n > 1} or {(1, 1)})
         self._subspace, self.at = cache(self._decompose), cache(self._best)
 
     def shorten(self, history: int) -> None:
-        """Read states from fewer samples from now on. Forecasts start at the same rows."""
-        y, u = (values[:, self.history - history :] for values in self.windows)
-        self.windows, self.history, self.at = (y, u), history, cache(self._best)
+        """Read states from so many samples from now on. Forecasts start at the same rows."""
+        self.history, self.at = history, cache(self._best)
 
-    def error_with(self, start: Start, history: int) -> float:
-        y, u = (values[:, self.history - history :] for values in self.windows)
-        return forecast_error(subspace.misses(start.model, start.gains[:history], y, u))
+    def read_from(self, model: Linear, history: int) -> Start:
+        gains = subspace.kalman_gains(model, self.noise, history)
+        y, u = (values[:, self.longest - history :] for values in self.windows)
+        return Start(forecast_error(subspace.misses(model, gains, y, u)), model, gains)
 
     def _decompose(self, reading: tuple[int, int], integrators: tuple[int, ...]) -> Subspace:
         """`reading` is a stride and its lags."""
         return Subspace(self.signals, *reading, self.feedthrough, list(integrators))
-
-    def _start(self, model: Linear) -> Start:
-        gains = subspace.kalman_gains(model, self.noise, self.history)
-        error = forecast_error(subspace.misses(model, gains, *self.windows))
-        return Start(error, model, gains)
 
     def _best(self, size: int, integrators: tuple[int, ...]) -> Start | None:
         """None if the data cannot give so many states."""
@@ -83,10 +81,13 @@ class Starts:
             # A log cannot show a time constant much longer than itself. A slower model, or an
             # unstable one, must be clearly better.
             limits = (2 / len(self.signals.codes), LEAST_DAMPING, None)
-            start, slowest = self._start(found.model(order, limits[0])), found.slowest(order)
+            start, slowest = (
+                self.read_from(found.model(order, limits[0]), self.history),
+                found.slowest(order),
+            )
             for binding, looser in pairwise(limits):
                 if binding and slowest < binding:
-                    other = self._start(found.model(order, looser))
+                    other = self.read_from(found.model(order, looser), self.history)
                     start = other if NEARLY**2 * other.error < start.error else start
             starts.append(start)
         return min(starts, key=lambda start: start.error, default=None)

@@ -19,7 +19,7 @@ from latent_ssm.identification.signals import (
 )
 from latent_ssm.model.spec import Guess, Timing
 
-HISTORIES, MOST_HISTORY = (20, 50), 256
+HISTORIES, MOST_HISTORY = (20, 50, 100), 256
 SHORT_DELAY = 15  # samples, which the usual history covers
 LEAST_HORIZON, MOST_HORIZON = 100, 300  # steps of training, to start with
 LEAST_INFORMATION = 0.02  # a share of the residual variance
