@@ -26,7 +26,7 @@ def read_goal(path: StrPath, model: LatentSSM) -> Values:
             return json.loads(Path(path).read_bytes())
         if suffix == ".csv":
             (table,) = open_tables(Path(path), Options())
-            return {name: table.numbers(name) for name in table.cells}
+            return {name: table.numbers(name) for name in table.cells.columns}
         if suffix in (".npy", ".npz"):
             with Path(path).open("rb") as file:
                 loaded = np.load(file)
