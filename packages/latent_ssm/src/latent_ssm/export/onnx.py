@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.fx import config as fx_config
 
 from latent_ssm.errors import LatentSSMError, import_extra
 from latent_ssm.export import graphs
@@ -46,8 +47,9 @@ def _sensors(model: LatentSSM) -> Json:
 
 @contextmanager
 def _exporting() -> Iterator[None]:
-    """The exporter warns of its internals, and makes so many objects that collecting is slow."""
+    """Hush the exporter's warnings of its internals, and spare it stack traces and collections."""
     previous, collecting = logging.root.manager.disable, gc.isenabled()
+    traces, fx_config.do_not_emit_stack_traces = fx_config.do_not_emit_stack_traces, True
     logging.disable(logging.WARNING)
     gc.disable()
     try:
@@ -55,6 +57,7 @@ def _exporting() -> Iterator[None]:
             yield
     finally:
         logging.disable(previous)
+        fx_config.do_not_emit_stack_traces = traces
         if collecting:
             gc.enable()
 
@@ -90,7 +93,7 @@ def _convert(model: LatentSSM, graph: Graph, outputs: list[str]) -> bytes:
     assert program is not None
     proto = program.model_proto
     for node in proto.graph.node:
-        del node.metadata_props[:]  # stack traces, which name this machine's folders
+        del node.metadata_props[:]  # where it came from, which may name this machine's folders
     _narrow_arctangents(proto.graph)
     return bytes(proto.SerializeToString())
 
