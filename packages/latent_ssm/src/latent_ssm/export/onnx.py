@@ -23,14 +23,18 @@ OPSET = 20
 TRACED_BATCH = 2
 
 
-class _Module(nn.Module):
-    def __init__(self, model: LatentSSM, graph: Graph) -> None:
-        super().__init__()
-        self.model, self.readout, self.graph = model, model.readout, graph
+class _SideBySide(nn.Module):
+    """All graphs in one, since each run of the exporter takes most of a second to start."""
 
-    def forward(self, *given: Tensor) -> tuple[Tensor, ...]:
-        named = dict(zip(self.graph.example, given, strict=True))
-        return tuple(self.graph.function(named).values())
+    def __init__(self, model: LatentSSM, wanted: dict[str, Graph]) -> None:
+        super().__init__()
+        self.model, self.readout, self.wanted = model, model.readout, wanted
+
+    def forward(self, *given: Tensor) -> list[Tensor]:
+        left, results = iter(given), list[Tensor]()
+        for function, example in self.wanted.values():
+            results += function({key: next(left) for key in example}).values()
+        return results
 
 
 def _sensors(model: LatentSSM) -> Json:
@@ -75,27 +79,50 @@ def _narrow_arctangents(graph: Any) -> None:
             graph.node.insert(index, make_node("Cast", [slope], [given], to=TensorProto.FLOAT))
 
 
-def _convert(model: LatentSSM, graph: Graph, outputs: list[str]) -> bytes:
-    batch = torch.export.Dim("batch")
+def _convert(model: LatentSSM, wanted: dict[str, Graph], outputs: dict[str, Named]) -> Any:
+    """One ONNX model, whose inputs and outputs are named as in "step.onnx/state"."""
+    examples, shapes = {}, []
+    for number, (name, graph) in enumerate(wanted.items()):
+        examples |= {f"{name}/{k}": x[:TRACED_BATCH].clone() for k, x in graph.example.items()}
+        shapes += [{0: torch.export.Dim(f"batch{number}")}] * len(graph.example)
     try:
         program = torch.onnx.export(
-            _Module(model, graph).eval(),
-            tuple(values[:TRACED_BATCH].clone() for values in graph.example.values()),
-            input_names=list(graph.example),
-            output_names=outputs,
+            _SideBySide(model, wanted).eval(),
+            tuple(examples.values()),
+            input_names=list(examples),
+            output_names=[f"{name}/{key}" for name in wanted for key in outputs[name]],
             opset_version=OPSET,
-            dynamic_shapes=(tuple({0: batch} for _ in graph.example),),
+            dynamic_shapes=(tuple(shapes),),
             verbose=False,
         )
     except torch.onnx.OnnxExporterError as error:
         cause = str(error.__cause__ or error).strip().splitlines()[0]
         raise LatentSSMError(f"This model cannot be written as ONNX: {cause}") from error
     assert program is not None
-    proto = program.model_proto
-    for node in proto.graph.node:
+    return program.model_proto
+
+
+def _extract(whole: Any, name: str) -> bytes:
+    from onnx.utils import Extractor
+
+    prefix, ends = f"{name}/", (whole.graph.input, whole.graph.output)
+    own = ([x.name for x in values if x.name.startswith(prefix)] for values in ends)
+    part = Extractor(whole).extract_model(*own)
+    del part.graph.value_info[:]
+    for value in (*part.graph.input, *part.graph.output):
+        value.name, batch = value.name.removeprefix(prefix), value.type.tensor_type.shape.dim[0]
+        if not batch.dim_param:
+            raise LatentSSMError(
+                f"{name} would take one batch size only. In a module of your own, use "
+                "x.shape[0] in place of len(x), and do not branch on it."
+            )
+        batch.dim_param = "batch"
+    for node in part.graph.node:
         del node.metadata_props[:]  # where it came from, which may name this machine's folders
-    _narrow_arctangents(proto.graph)
-    return bytes(proto.SerializeToString())
+        for names in (node.input, node.output):
+            names[:] = [text.removeprefix(prefix) for text in names]
+    _narrow_arctangents(part.graph)
+    return bytes(part.SerializeToString())
 
 
 def _signature(tensors: Named) -> Json:
@@ -115,21 +142,20 @@ def export_onnx(model: LatentSSM, folder: StrPath) -> dict[str, float]:
     import_extra("onnxscript", "onnx")
     runtime = import_extra("onnxruntime", "onnx")
     model = graphs.exportable(model, folder, (MANIFEST, *GRAPHS))
-    files, differences, inputs, outputs = {}, {}, {}, {}
-    for name, make in GRAPHS.items():
-        graph = make(model)
-        expected = graph.function(graph.example)
-        files[name] = _convert(model, graph, list(expected))
+    wanted = {name: make(model) for name, make in GRAPHS.items()}
+    expected = {name: graph.function(graph.example) for name, graph in wanted.items()}
+    whole, files, differences = _convert(model, wanted, expected), {}, {}
+    for name, graph in wanted.items():
+        files[name] = _extract(whole, name)
         session = runtime.InferenceSession(files[name], providers=["CPUExecutionProvider"])
-        if any(isinstance(given.shape[0], int) for given in session.get_inputs()):
-            raise LatentSSMError(
-                f"{name} would take one batch size only. In a module of your own, use "
-                "x.shape[0] in place of len(x), and do not branch on it."
-            )
         found = session.run(None, {key: x.numpy() for key, x in graph.example.items()})
-        differences[name] = graphs.check(name, dict(zip(expected, found, strict=True)), expected)
-        inputs[name], outputs[name] = _signature(graph.example), _signature(expected)
-    about = {"opset": OPSET, "inputs": inputs, "outputs": outputs} | _sensors(model)
+        named = dict(zip(expected[name], found, strict=True))
+        differences[name] = graphs.check(name, named, expected[name])
+    about = _sensors(model) | {
+        "opset": OPSET,
+        "inputs": {name: _signature(graph.example) for name, graph in wanted.items()},
+        "outputs": {name: _signature(results) for name, results in expected.items()},
+    }
     manifest = json.dumps(graphs.manifest(model) | about, indent=1).encode()
     write_files(folder, {MANIFEST: manifest, **files}, Purpose.EXPORT)
     return differences
