@@ -57,7 +57,7 @@ def encoder_refusal(model: LatentSSM, dt: float) -> str | None:
             if stream.kind == "image" and part.kind != "moments":
                 return (
                     f"Stream {stream.name!r} has the encoder {part.kind!r}; expected sensors, or "
-                    "a camera with the encoder 'moments'. Export to ONNX instead."
+                    "a camera with the encoder 'moments'. Train with that, or export to ONNX."
                 )
     count = history_at(model, dt) * sum(math.prod(stream.shape) for stream in streams)
     if count > MOST_OBSERVED:

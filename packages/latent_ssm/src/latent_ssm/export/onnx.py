@@ -81,7 +81,8 @@ def _narrow_arctangents(graph: Any) -> None:
 
 def _convert(model: LatentSSM, wanted: dict[str, Graph], outputs: dict[str, Named]) -> Any:
     """One ONNX model, whose inputs and outputs are named as in "step.onnx/state"."""
-    examples, shapes = {}, []
+    examples: Named = {}
+    shapes = []
     for number, (name, graph) in enumerate(wanted.items()):
         examples |= {f"{name}/{k}": x[:TRACED_BATCH].clone() for k, x in graph.example.items()}
         shapes += [{0: torch.export.Dim(f"batch{number}")}] * len(graph.example)
