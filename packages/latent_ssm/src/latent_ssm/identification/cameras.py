@@ -35,7 +35,7 @@ from latent_ssm.model.spec import Guess
 LEAST_STEPS, LEAST_MINUTES = 4000, 1.0  # in the budget, for points to find anything in a round
 MOST_CHANNELS = 4
 WELL_FORECAST, BADLY_FORECAST = 0.2, 0.4  # of holding still's error, by a quick forecast
-MARGIN = 1.1  # the ratio of two quick forecasts' errors that counts as a win
+MARGIN = 1.1  # by which keypoints may trail, with four fifths of their training still to come
 
 
 class Comparison(NamedTuple):
@@ -50,7 +50,7 @@ class Comparison(NamedTuple):
         They leave more of the budget to the dynamics, and training refines them further.
         """
         failing = bool(self.stray.any()) or self.by_moments > BADLY_FORECAST
-        return failing and MARGIN * self.by_points < self.by_moments
+        return failing and self.by_points < MARGIN * self.by_moments
 
 
 def survey_camera(sample: Trajectories, config: Config, descend: Descend) -> tuple[str, Survey]:
