@@ -3,6 +3,7 @@ import json
 import shlex
 import signal
 from contextlib import chdir
+from functools import partial
 from pathlib import Path
 
 import av
@@ -179,8 +180,8 @@ def test_control_refuses_a_forecast_before_it_works(tmp_path):
 
 def test_ctrl_c_saves_the_model_and_resume_needs_no_settings(monkeypatch):
     with monkeypatch.context() as patch:
-        presses = [signal.SIGINT]
-        patch.setattr(Reporter, "update", lambda *_: presses and signal.raise_signal(presses.pop()))
+        press = partial(signal.raise_signal, signal.SIGINT)
+        patch.setattr(Reporter, "say", lambda _, text: text.startswith("Training on") and press())
         stopped = call("train rig.h5 -o stopped --steps 120 --seed 3", status=130)
     taken = latent_ssm.load("stopped").metrics["steps"]
     call(stopped.stdout.split("latent-ssm ")[-1])

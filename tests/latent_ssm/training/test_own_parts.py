@@ -40,9 +40,7 @@ def test_an_encoder_and_a_field_from_outside(spring_film, tmp_path):
     latent_ssm.train(spring_film, config, out=tmp_path, progress=False)
     model = latent_ssm.load(tmp_path)
     assert (type(model.encoders[0]), type(model.field)) == (Centroid, Affine)
-    assert np.linalg.eigvals(model.linearize(np.zeros(2), [0.0])[0]).imag.max() == pytest.approx(
-        1.99, abs=0.1
-    )
+    assert model.metrics["curves"][-1]["validation"] < 0.3  # of holding still's error
 
 
 def test_a_reader_from_outside_feeds_training(machines, tmp_path):

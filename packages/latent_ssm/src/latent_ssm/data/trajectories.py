@@ -288,10 +288,12 @@ class Trajectories:
         return {stream.name: self.stream_at(stream, rows) for stream in self.description.streams}
 
     def stream_at(self, stream: Stream, rows: np.ndarray) -> np.ndarray:
-        """Observations [B, L, *shape] at `rows` [B, L], which step evenly along their last axis."""
+        """Observations [B, L, *shape] at `rows` [B, L]."""
         values = self.streams[stream.name]
         if isinstance(values, np.ndarray):
             found = values[rows]
+        elif np.diff(rows, 2).any() or (np.diff(rows) < 1).any():  # no slice reads these
+            found = np.stack([values[row : row + 1] for row in rows.ravel().tolist()])
         else:
             runs = (slice(r[0], r[-1] + 1, r[1] - r[0] if len(r) > 1 else 1) for r in rows.tolist())
             found = np.stack([values[run] for run in runs])

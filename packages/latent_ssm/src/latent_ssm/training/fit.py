@@ -19,6 +19,8 @@ from latent_ssm.training.loop import Trainer
 from latent_ssm.training.session import Session, session_for
 from latent_ssm.training.uncertainty import estimates
 
+READOUT_STEPS_A_MINUTE = 2000
+
 
 def fit(
     model: LatentSSM, data: Trajectories, config: Config | None = None, *, progress: bool = True
@@ -92,7 +94,9 @@ def fit_in(
             trainer.resume(checkpoint)
         trainer.run()
         at = trainer.schedule.at
-        finish(model, *feeds, readout_steps=int(np.clip(at.step, 100, 2000)))
+        # By the budget, since a fit that converges in a few steps still needs a good readout.
+        budget = config.steps or READOUT_STEPS_A_MINUTE * (config.minutes or 0)
+        finish(model, *feeds, readout_steps=int(np.clip(max(at.step, budget), 100, 2000)))
     model.revise(calibration={}, anchors={})
     model.metrics = {
         "steps": at.step,
