@@ -70,9 +70,9 @@ def choose_spec(
     excuse = candidates.needs_no_race(config, sensors.description)
     races = sensors_only and physics is None and not excuse
     usual = config.model_copy(update={"field": "structured"}) if races else config
-    # In a race the kinematic model reads no further back than its rivals usually do.
-    unset = races and not (config.history or config.stride)
-    window = min(longest_window, 3 * HISTORIES[0]) if unset else longest_window
+    # In a race, a long stride must not take the kinematic model further back than its rivals go.
+    capped = races and not (config.history or config.stride) and longest_window > 3 * HISTORIES[1]
+    window = 3 * HISTORIES[0] if capped else longest_window
     pace = timescales.choose_timing(config, codes.numpy(), sample, window)
     motion = dynamics.choose_dynamics(usual, parts, codes, sample, training.steps, pace, actions)
     guesses = sensors.guesses + [guess for survey in surveys for guess in survey.guesses]
