@@ -2,10 +2,12 @@
 
 import json
 import runpy
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 import latent_ssm
 
@@ -34,6 +36,16 @@ def test_each_kind_of_run_forecasts_what_it_did_and_saves_again(name, tmp_path):
             forecast, slack = model.predict(*given), 1 if name == "paper_camera" else 1e-3
             assert forecast.dtype == expected["forecast"].dtype
             np.testing.assert_allclose(forecast.astype(float), expected["forecast"], 0, slack)
+
+
+def test_a_killed_training_goes_on_from_its_best_weights(tmp_path):
+    run = shutil.copytree(STORED / "format_1/unfinished", tmp_path / "run")
+    stored = load_file(run / "checkpoint.safetensors")["best.model.field.linear"]
+    log = runpy.run_path(str(STORED / "write_format_1.py"))["log"]()
+    latent_ssm.train(log, out=run, resume=True, progress=False)
+    model = latent_ssm.load(run)
+    assert (model.metrics["steps"], model.metrics["fine_tuned"]) == (60, True)
+    assert 0 < np.abs(model.field.linear.numpy() - stored).max() < 0.05
 
 
 def test_a_dataset_and_a_run_with_several_streams_and_labels():
