@@ -9,7 +9,7 @@ import latent_ssm
 from latent_ssm import Trajectories, evaluate
 from latent_ssm.data.matching import match
 from latent_ssm.errors import DataError
-from latent_ssm.evaluation import windows
+from latent_ssm.evaluation import lookup, windows
 from latent_ssm.evaluation.curves import steadied_ratio, thumbnails
 from latent_ssm.evaluation.held_out import divide
 from latent_ssm.model.effects import InputEffect
@@ -285,3 +285,11 @@ def test_uneven_stamps_and_a_stride_simulate_as_predict_does(spring, quick):
     trace = evaluate(model, uneven(1)).simulation.trace
     table = latent_ssm.forecast(model, uneven(1)).table().set_index("time")
     assert trace.simulated[:20, 0] == pytest.approx(table["y0"][trace.time[:20]].array, abs=1e-3)
+
+
+def test_learned_sensors_are_looked_up_in_the_models_own_scale(log, quick):
+    model = latent_ssm.train(log, quick(4, preset="paper", decoder=False), progress=False)
+    readings = torch.tensor(log[0].observations)
+    scaled = lookup._scaling_of(model, 0)(readings)
+    assert torch.equal(scaled, model.prepare([readings])[0])
+    assert curve(evaluate(model, log), "lookup").ratio > 0

@@ -11,8 +11,7 @@ from latent_ssm.evaluation import windows
 from latent_ssm.evaluation.curves import thumbnails, unit_range, vector_curve
 from latent_ssm.evaluation.results import ErrorCurve
 from latent_ssm.model.api import LatentSSM
-from latent_ssm.model.encoders.sensors import fitted_columns
-from latent_ssm.model.reading import stream_alone
+from latent_ssm.model.calibration import Columns
 
 ENTRIES = 2048
 FEWEST_MATCHES = 50
@@ -38,15 +37,18 @@ def make_table(model: LatentSSM, data: Trajectories, sample: windows.Encoded) ->
                 values = thumbnails(given).flatten(2).flatten(0, 1)
                 parts.append(values - values.mean(1, keepdim=True))  # lighting is no state
             else:
-                parts.append(
-                    fitted_columns(stream_alone(data, index))[0](
-                        torch.from_numpy(given).flatten(0, 1)
-                    )
-                )
+                readings = torch.from_numpy(given).flatten(0, 1).to(model.device)
+                parts.append(_scaling_of(model, index)(readings).cpu())
         columns.append(torch.cat(parts))
     return LookupTable(
         sample.rows, sample.codes, torch.cat(columns, 1).unflatten(0, sample.rows.shape)
     )
+
+
+def _scaling_of(model: LatentSSM, stream: int) -> Columns:
+    """The encoder's own, so that samples of different data compare."""
+    scalings = [part for part in model.encoders.modules() if isinstance(part, Columns)]
+    return scalings[sum(other.kind == "vector" for other in model.description.streams[:stream])]
 
 
 def _nearest(

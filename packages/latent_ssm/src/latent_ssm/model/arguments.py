@@ -1,17 +1,15 @@
 """Check what a caller passes to a model, and turn it into the tensors that `Network` takes."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from latent_ssm.data.arrays import as_numbers, check_finite, check_pixels
+from latent_ssm.data.arrays import Values, as_numbers, check_finite, check_pixels
 from latent_ssm.data.description import Actions, Description, Stream
 from latent_ssm.errors import DataError
 
-Values = Any  # what users pass and get: an array, a tensor, nested lists, or a dict of those
 Shape = tuple[int | str, ...]  # a name stands for any length above zero
 
 

@@ -9,17 +9,7 @@ from torch.func import functional_call
 
 from latent_ssm.data.description import Stream
 from latent_ssm.model.calibration import Columns, Standardise
-
-
-class _Methods(nn.Module):
-    """`functional_call` swaps the parameters for `forward` alone."""
-
-    def __init__(self, module: nn.Module) -> None:
-        super().__init__()
-        self.module = module
-
-    def forward(self, method: str, states: Tensor, inputs: Tensor) -> Tensor:
-        return getattr(self.module, method)(states, inputs)
+from latent_ssm.model.layers import Caller
 
 
 class Equations(nn.Module):
@@ -36,7 +26,7 @@ class Equations(nn.Module):
     ) -> None:
         super().__init__()
         self._given = [module]  # a list, so that it stays out of the state dict
-        self.own = _Methods(copy.deepcopy(module).float().requires_grad_(False))
+        self.own = Caller(copy.deepcopy(module).float().requires_grad_(False))
         self.free, self.has_output = free, hasattr(module, "output")
         self.states, self.inputs = Standardise(size), Standardise(inputs)
         self.columns, self.sensors = Columns.of(stream), stream.channels
@@ -57,9 +47,10 @@ class Equations(nn.Module):
 
     def _method(self, name: str, actions: Tensor) -> Callable[[Tensor], Tensor]:
         values = {f"module.{key}": value for key, value in self.values().items()}
+        method = getattr(self.own.module, name)
         inputs, scaling = self.inputs.inverse(actions), self.states
         return lambda states: functional_call(
-            self.own, values, (name, scaling.inverse(states), inputs), tie_weights=False
+            self.own, values, (method, scaling.inverse(states), inputs), tie_weights=False
         )
 
     def rates(self, actions: Tensor) -> Callable[[Tensor], Tensor]:

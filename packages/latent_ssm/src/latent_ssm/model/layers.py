@@ -33,6 +33,17 @@ def no_limits(size: int) -> Tensor:
     return torch.tensor([[-math.inf], [math.inf]]).repeat(1, size)
 
 
+class Caller(nn.Module):
+    """Runs any function of `module` under `functional_call`, which itself runs only `forward`."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+
+    def forward(self, function: Callable[..., object], *arguments: Tensor) -> object:
+        return function(*arguments)
+
+
 class Corrected(nn.Module):
     """A linear map plus a quiet MLP: precise where the truth is nearly linear."""
 

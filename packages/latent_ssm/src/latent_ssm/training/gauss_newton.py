@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call, vjp, vmap
 
+from latent_ssm.model.layers import Caller
 from latent_ssm.model.layouts.plain import PlainLayout
 from latent_ssm.model.network import Network
 from latent_ssm.training.pool import Batch
@@ -34,17 +35,6 @@ def _shared(dts: Tensor) -> Tensor | None:
     return dts[0, 0] if (dts == dts[0, 0]).all() else None
 
 
-class _Caller(nn.Module):
-    """`functional_call` swaps the weights for `forward` alone."""
-
-    def __init__(self, model: Network) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, function: Callable[..., Result], *arguments: Tensor) -> Result:
-        return function(*arguments)
-
-
 class Simulation:
     """Forecasts over windows of frozen codes, each from the history at its start.
 
@@ -53,7 +43,7 @@ class Simulation:
 
     def __init__(self, model: Network, parameters: Sequence[nn.Parameter], batch: Batch) -> None:
         assert batch.codes is not None
-        self.model, self._caller, self.lags = model, _Caller(model), model.timing.lags
+        self.model, self._caller, self.lags = model, Caller(model), model.timing.lags
         names = {parameter: name for name, parameter in self._caller.named_parameters()}
         self.shapes = {names[parameter]: parameter.shape for parameter in parameters}
         self.codes, self.actions, self.dts = batch.codes, batch.actions, batch.dts
