@@ -11,6 +11,7 @@ from latent_ssm import Trajectories
 
 UNITS, PROBE = 16, 40
 GAIN = 0.1  # of the networks, so that a first step does not make the model run away
+ADAM_RATES = (1e-4, 1e-3, 1e-2)
 LINEAR_SHARE = 0.25  # of the time
 
 
@@ -27,22 +28,25 @@ def _output(x: Any, u: Any, params: Any) -> Any:
 def _fit_until(model: Any, records: Any, deadline: float, clock: Callable[[], float]) -> None:
     """L-BFGS-B takes a count of iterations, so two short runs measure how many there is time for.
 
-    Its line search often fails at a linear model's minimum, so a few steps of Adam come first.
+    Where its line search fails before the deadline, steps of Adam move it on, until those fail too.
     """
 
-    def fit(iterations: int, adam: int = 0) -> float:
+    def fit(iterations: int, adam: int = 0, rate: float = 0) -> float:
         began = clock()
-        options = {"adam_eta": 1e-4, "adam_epochs": adam, "memory": 100, "iprint": -1}
+        options = {"adam_eta": rate, "adam_epochs": adam, "memory": 100, "iprint": -1}
         model.optimization(lbfgs_epochs=iterations, **options)
         model.fit(*records)
         return clock() - began
 
-    fit(1, adam=20)
-    compiling, before = fit(1), np.inf
-    each = max(fit(PROBE) - compiling, 0.01) / PROBE
-    while (left := int((deadline - clock() - compiling) / each)) > PROBE and model.Jopt < before:
-        before = (1 - 1e-4) * model.Jopt
-        fit(left)
+    fit(1)
+    compiling, failures = fit(1), 0
+    each = max(fit(0, PROBE, ADAM_RATES[0]) - compiling, 0.01) / PROBE
+    while (left := int((deadline - clock() - 2 * compiling) / each)) > PROBE:
+        before, adam = model.Jopt, min(left // 4, 200) * bool(failures)
+        fit(left - adam, adam, ADAM_RATES[failures - 1])
+        failures = 1 if model.Jopt < 0.999 * before else failures + 1
+        if failures > len(ADAM_RATES):
+            return
 
 
 class JaxSysid:
@@ -76,7 +80,9 @@ class JaxSysid:
             networks.append(np.zeros((size, UNITS)))
         self.model = Model(*sizes, state_fcn=_next_state, output_fcn=_output)
         self.model.init(params=[*linear.params, *networks], x0=linear.x0)
-        self.model.loss(rho_x0=settings["penalty"], rho_th=settings["penalty"])
+        # A trial step that runs away would otherwise end the line search.
+        reach = 5 * np.abs(linear.predict(np.zeros(order), records[1][0])[1]).max()
+        self.model.loss(rho_x0=settings["penalty"], rho_th=settings["penalty"], xsat=reach)
         _fit_until(self.model, records, began + seconds, clock)
 
     def predict(
