@@ -64,8 +64,9 @@ def camera(folder: Path, rows: int, height: int, width: int) -> list[str]:
 
 CASES: dict[str, Callable[[Path], list[str]]] = {
     "500 rows, 1 sensor": lambda folder: sensors(folder, 500, 1, 1),
-    "1,000,000 rows, 24 sensors": lambda folder: sensors(folder, 1_000_000, 24, 6),
-    "400 frames of 256x192": lambda folder: camera(folder, 400, 192, 256),
+    "100,000 rows, 8 sensors": lambda folder: sensors(folder, 100_000, 8, 2),
+    "1,000,000 rows, 8 sensors": lambda folder: sensors(folder, 1_000_000, 8, 2),
+    "400 frames of 640x480": lambda folder: camera(folder, 400, 480, 640),
     "4,000 frames of 640x480": lambda folder: camera(folder, 4000, 480, 640),
 }
 
@@ -83,9 +84,10 @@ def commands(folder: Path, source: list[str]) -> Timings:
         ["train", "data.h5", "-o", "run", "--steps", TRAINING_STEPS],
         ["evaluate", "run"],
         ["predict", "run", "data.h5", "-o", "forecast.csv", "--steps", "200"],
-        ["export", "run"],
+        *(["export", "run", "--format", name] for name in ("onnx", "c", "casadi")),
     ):
-        yield f"latent-ssm {words[0]}", python("-m", "latent_ssm", *words)
+        name = " ".join(words[:1] + words[2:] if words[0] == "export" else words[:1])
+        yield f"latent-ssm {name}", python("-m", "latent_ssm", *words)
 
 
 def methods(folder: Path) -> Timings:
@@ -101,10 +103,18 @@ def methods(folder: Path) -> Timings:
         yield f"rollout, {count} x 100", lambda p=part: model.rollout(states[p], future[p])
         yield f"decode, {count}", lambda p=part: model.decode(states[p])
         yield f"linearize, {count}", lambda p=part: model.linearize(states[p], future[p, 0])
-    yield "evaluate", lambda: latent_ssm.evaluate(model, data)
+    goal = model.decode(states.mean(0))
+    given, made = (seen[:1], past.actions[:1], future[:1]), dict[str, Any]()
+    yield "predict, 1 x 100", lambda: model.predict(*given)
+    yield "predict_bands, 1 x 100", lambda: model.predict_bands(*given)
+    yield "forecast", lambda: latent_ssm.forecast(model, data, steps=200)
+    yield "evaluate", lambda: made.update(result=latent_ssm.evaluate(model, data))
+    yield "write_report", lambda: latent_ssm.write_report(model, made["result"], folder / "r.html")
     yield "analyse", lambda: latent_ssm.analyse(model)
-    made: dict[str, Any] = {}
-    yield "Planner", lambda: made.update(planner=latent_ssm.Planner(model, seen[-1, -1]))
+    yield "LQR", lambda: made.update(lqr=latent_ssm.LQR(model, goal))
+    yield "LQR.act", lambda: made["lqr"].act(seen[0, 0])
+    yield "Planner", lambda: made.update(planner=latent_ssm.Planner(model, goal))
+    made["planner"].act(seen[0, 0])  # the first plan starts from nothing
     yield "Planner.act", lambda: made["planner"].act(seen[0, 0])
     yield "StateEstimator", lambda: made.update(filter=latent_ssm.StateEstimator(model))
     made["filter"].step(None, seen[0, 0])
