@@ -220,6 +220,25 @@ def swing(rng: Rng) -> Plant:
     return Plant(record, 200, 50, noise=0.001, horizon=30, period=2 * np.pi)
 
 
+def hanging(rng: Rng) -> Plant:
+    """A pendulum with dry friction, pushed about by noise, and tested on wider swings."""
+    speed, friction = rng.uniform(0.2, 0.35), rng.uniform(0.02, 0.06)
+
+    def step(x: np.ndarray, u: np.ndarray) -> np.ndarray:
+        q, v = x
+        for _ in range(8):
+            v += speed / 8 * (u[0] - np.sin(q) - 0.15 * v - friction * np.tanh(20 * v))
+            q += speed / 8 * v
+        return np.array([q, v])
+
+    def record(count: int, test: bool) -> Log:
+        u = signal.lfilter(*signal.butter(2, 0.2), rng.normal(size=(count, 1)), axis=0)
+        u *= 0.5 if test else 0.42
+        return run(step, [0, 0], u + 0.01 * (not test) * rng.normal(size=u.shape))[:, :1], u
+
+    return Plant(record, 15_000, noise=0.005, horizon=500)
+
+
 KINDS = [
     linear,
     structure,
@@ -233,6 +252,7 @@ KINDS = [
     feedback,
     released,
     swing,
+    hanging,
 ]
 PLANTS = {kind.__name__: kind for kind in KINDS}
 

@@ -186,7 +186,8 @@ def test_mdf(tmp_path, version, suffix):
         path = file.save(tmp_path / f"a{suffix}")
     assert_rig(path)
     assert_cuts_are_named(path)
-    assert read(path, outputs="flawed").steps == (38 if suffix == ".mf4" else 39)
+    (flawed,) = read(path, outputs="flawed")
+    assert flawed.times[np.isnan(flawed.observations[:, 0])].tolist() == [1] * (suffix == ".mf4")
 
 
 def test_ulog(tmp_path):

@@ -28,15 +28,23 @@ def every(count, values):
     return np.where(ROWS % count == 0, values, np.nan)
 
 
-def test_a_slow_sensor_sets_the_times_and_a_fast_input_is_averaged(save):
-    drive = 1e7 + np.sin(ROWS)
-    path = save("log", TIME, u=drive, fast=np.cos(ROWS), slow=every(10, np.cos(ROWS / 9)))
+def test_a_slow_sensor_is_missing_between_its_readings(save):
+    drive, slow = 1e7 + np.sin(ROWS), every(10, np.cos(ROWS / 9))
+    path = save("log", TIME, u=drive, fast=np.cos(ROWS), slow=slow)
     (episode,), notes = read_with_notes(path, inputs="u")
+    assert episode.times == pytest.approx(TIME)
+    np.testing.assert_allclose(episode.observations.T, [np.cos(ROWS), slow])
+    assert episode.actions[:, 0] == pytest.approx(drive[:-1], abs=1e-8, rel=0)
+    assert "180 of 200 rows lack a sensor's reading" in " ".join(notes)
+
+
+def test_an_input_in_a_faster_file_is_averaged(save):
+    drive = 1e7 + np.sin(ROWS)
+    paths = save("drive", TIME, u=drive), save("slow", TIME[::10], y=np.cos(ROWS[::10] / 9))
+    (episode,), notes = read_with_notes(paths, inputs="u")
     assert episode.times == pytest.approx(TIME[::10])
-    assert pytest.approx(np.cos([ROWS[::10], ROWS[::10] / 9])) == episode.observations.T
-    assert episode.actions[:, 0] == pytest.approx(
-        drive.reshape(-1, 10).mean(1)[:-1], abs=1e-8, rel=0
-    )
+    means = drive.reshape(-1, 10).mean(1)[:-1]
+    assert episode.actions[:, 0] == pytest.approx(means, abs=1e-8, rel=0)
     assert "'u' changes within 19 of 19 steps" in " ".join(notes)
 
 
@@ -54,13 +62,12 @@ def test_an_input_that_falls_silent_and_comes_back_changed_cuts_the_log(save):
     assert (first.times[-1], second.times[0], second.times[-1]) == (0.51, 0.8, 1.99)
 
 
-def test_scattered_empty_cells_lengthen_steps_and_cut_nothing(save):
+def test_scattered_empty_cells_stay_empty_and_cut_nothing(save):
     random = np.random.default_rng(0)
-    a, b = (np.where(random.random(200) < 0.05, np.nan, np.cos(k * ROWS)) for k in (1, 2))
+    a, b = (np.where(random.random(200) < 0.3, np.nan, np.cos(k * ROWS)) for k in (1, 2))
     (episode,) = read(save("log", TIME, u=ROWS // 20 % 2, a=a, b=b), inputs="u")
-    whole = np.isfinite(a + b)
-    assert episode.times == pytest.approx(TIME[whole])
-    assert pytest.approx(np.array([a[whole], b[whole]])) == episode.observations.T
+    assert episode.times == pytest.approx(TIME)
+    np.testing.assert_allclose(episode.observations.T, [a, b])
 
 
 def test_a_logger_may_write_one_signal_in_each_row(save):
@@ -103,12 +110,15 @@ def test_a_run_that_lacks_a_column_is_named_and_not_joined(save):
             read(order, inputs="u", outputs="y")
 
 
-def test_sensors_that_are_never_read_together_need_a_tolerance(save):
-    files = [save("a", TIME, a=np.cos(ROWS)), save("b", TIME + 0.004, b=np.sin(ROWS))]
-    with pytest.raises(DataError, match=r"--tolerance 0.0055"):
-        read(files, outputs="a,b")
-    (episode,) = read(files, outputs="a,b", tolerance=0.0055)
-    assert pytest.approx(np.array([np.cos(ROWS), np.sin(ROWS)])) == episode.observations.T
+def test_sensors_that_are_never_read_together_keep_their_own_times(save):
+    paths = save("a", TIME, a=np.cos(ROWS)), save("b", TIME + 0.004, b=np.sin(ROWS))
+    (episode,) = read(paths, outputs="a,b")
+    assert episode.times == pytest.approx(np.sort([*TIME, *TIME + 0.004]))
+    for first, values in enumerate((np.cos(ROWS), np.sin(ROWS))):
+        assert episode.observations[first::2, first] == pytest.approx(values)
+        assert np.isnan(episode.observations[1 - first :: 2, first]).all()
+    (together,) = read(paths, outputs="a,b", tolerance=0.005)
+    np.testing.assert_allclose(together.observations.T, [np.cos(ROWS), np.sin(ROWS)])
 
 
 def test_signals_on_different_clocks_are_refused(save):

@@ -224,14 +224,16 @@ def test_every_whole_step_is_kept_and_none_is_invented(tmp_path_factory, holes, 
     whole = [
         [k, k + 1]
         for k in range(40)[slice(*rows)][:-1]
-        if k + 1 not in gaps and not {(k, "u"), (k, "y"), (k + 1, "y")} & set(holes)
+        if k + 1 not in gaps and (k, "u") not in holes
     ]
     steps = data.windows(data.window_starts(2), 2)
-    found = steps.observations["observation"][..., 0].astype(int).tolist()
+    found = np.searchsorted(time, steps.times).tolist()
     assert [step for step in whole if step not in found] == []
     np.testing.assert_array_equal(steps.times, time[found])
+    np.testing.assert_array_equal(
+        steps.observations["observation"][..., 0], frame["y"].to_numpy()[found]
+    )
     for (start, stop), action in zip(found, steps.actions.ravel(), strict=True):
-        assert not {(start, "y"), (stop, "y")} & set(holes)
         assert not gaps & set(range(start + 1, stop + 1))
         assert action == pytest.approx(frame["u"].ffill()[start:stop].mean())
 
@@ -239,11 +241,11 @@ def test_every_whole_step_is_kept_and_none_is_invented(tmp_path_factory, holes, 
 def test_gaps_holes_and_wraps_are_reported(table):
     rows = [f"{k + 99 * (k >= 20)},1,{'' if 40 <= k < 43 else 10 * k % 360}" for k in range(60)]
     data, notes = read_with_notes(table("\n".join(["time,u,y", *rows])), inputs="u")
-    assert data.lengths.tolist() == [20, 20, 17]
+    assert data.lengths.tolist() == [20, 40]
     assert data.description.streams[0].periods == (360,)
     for text in (
-        "gap in time before line 22, line 45",
-        "3 of 60 rows, from line 42",
+        "gap in time before line 22.",
+        "3 of 60 rows lack a sensor's reading, from line 42",
         "wraps every 360",
     ):
         assert text in "\n".join(notes)
@@ -251,7 +253,8 @@ def test_gaps_holes_and_wraps_are_reported(table):
 
 def test_an_empty_row_without_time_stamps_is_a_lost_sample(table):
     data = read(table("u,y\n1,1\n\n1,2\n,\n1,4\n1,5\n,\n"), inputs="u", dt=1)
-    assert [episode.times.tolist() for episode in data] == [[0, 1, 3, 4]]
+    assert data[0].times.tolist() == [0, 1, 2, 3, 4]
+    np.testing.assert_array_equal(data[0].observations[:, 0], [1, 2, np.nan, 4, 5])
 
 
 def test_files_and_an_episode_column_make_episodes(table, tmp_path):

@@ -58,7 +58,8 @@ def test_a_saved_dataset_loads_unchanged(tmp_path_factory, lengths, forms, input
     [
         ((np.zeros((1, 5, 2)), np.zeros((1, 5, 1)), 0.1), "length 5; expected 4"),
         ((np.zeros((5, 2)), None, 0.1), "Wrap a single recording"),
-        ((np.full((1, 5, 2), np.nan), None, 0.1), "NaN"),
+        ((np.full((1, 5, 2), np.inf), None, 0.1), "infinity"),
+        ((np.full((1, 5, 2, 2), np.nan), None, 0.1), "NaN"),
         ((np.full((1, 5, 8, 8), 255.0), None, 0.1), "floats from 0 to 1"),
         ((np.zeros((1, 5, 2)), None, -1), "positive"),
     ],

@@ -147,3 +147,18 @@ def test_settings_that_cannot_be_met_are_refused(spring_log, settings, message):
 def test_a_linear_field_is_refused_for_frames(spring_film):
     with pytest.raises(ConfigError, match="sensors alone"):
         latent_ssm.train(spring_film, Config(field="linear", steps=1), progress=False)
+
+
+def test_a_drifting_zero_becomes_an_integrator():
+    u, rng = levels(4000, 10), np.random.default_rng(3)
+    y = respond([1], [6, 1], u)
+    model = trained(y + 0.005 * rng.normal(size=y.shape).cumsum(0), u, field="linear")
+    assert guessed(model)["integrators"] == "y0"
+    assert miss(model, y[:200] + 30, u[:200]) < 0.1
+
+
+def test_the_end_of_a_short_log_counts():
+    """The second input first moves just before the block that is held out."""
+    u = np.hstack([levels(600, 70), np.arange(600)[:, None] > 500])
+    y = respond([1], [60, 1], u[:, :1] + 0.5 * u[:, 1:])
+    assert miss(trained(y, u, field="linear"), y, u) < 0.05

@@ -17,8 +17,8 @@ MODELS = {
 
 
 @pytest.mark.parametrize("settings", MODELS.values(), ids=MODELS)
-@pytest.mark.parametrize("jitter", [0, 0.5])
-def test_the_sketch_estimates_the_gauss_newton_matrix(spring_log, settings, jitter):
+@pytest.mark.parametrize(("jitter", "lost"), [(0, 0), (0.5, 0), (0, 0.4)])
+def test_the_sketch_estimates_the_gauss_newton_matrix(spring_log, settings, jitter, lost):
     config = Config(steps=1, width=4, history=4, **settings)
     model = build(identify(spring_log, config, progress=False))
     feed = feeds_for(model, split(spring_log, config))[0]
@@ -27,6 +27,9 @@ def test_the_sketch_estimates_the_gauss_newton_matrix(spring_log, settings, jitt
     generator = torch.Generator().manual_seed(0)
     batch = feed.pool.batch(torch.tensor([0, 20, 70]), 12)
     dts = batch.dts * (1 - jitter * torch.rand(batch.dts.shape, generator=generator))
+    if lost:
+        model.revise(timing=model.timing.model_copy(update={"silence": 3}))
+        batch.codes[torch.rand(batch.codes.shape, generator=generator) < lost] = torch.nan
     parameters = [*model.layout.parameters(), *model.field.parameters()]
     weights = parameters_to_vector(parameters).detach()
     weights += 0.02 * torch.randn(len(weights), generator=generator)

@@ -9,7 +9,7 @@ from scipy.spatial import distance
 from torch import Tensor
 
 from latent_ssm.control.linear import LinearModel
-from latent_ssm.errors import ControlError
+from latent_ssm.errors import ControlError, DataError
 from latent_ssm.estimation.dynamics import Dynamics, held_out
 from latent_ssm.estimation.outputs import Outputs, spreads
 from latent_ssm.model import arguments
@@ -153,6 +153,8 @@ def coordinates(model: LatentSSM, given: Values, sequence: bool, argument: str) 
         return model.output(state.float(), torch.from_numpy(given.action))[None]
     leading = ("T",) if sequence else ()
     streams = arguments.observation_tensors(model.description, given, leading, argument)
+    if any(values.isnan().any() for values in streams):
+        raise DataError(f"{argument} holds NaN. To leave a sensor free, give the others by name.")
     streams = [values.cpu() if sequence else values.cpu()[None] for values in streams]
     back = torch.arange(model.span - 1, -1, -1) * model.timing.stride
     windows = (torch.arange(len(streams[0]))[:, None] - back).clamp(min=0)

@@ -35,5 +35,6 @@ class History:
 
     def state(self) -> Tensor:
         """[D], as `model.encode` gives it, though no frame is prepared twice."""
-        prepared, actions, dts = self.model.thin(self.prepared, self.actions, self.dts)
-        return self.model.observe(self.model.embed_prepared(prepared), actions, dts)[0]
+        model, gaps = self.model, any(x.ndim == 3 and x.isnan().any() for x in self.prepared)
+        prepared, actions, dts = model.thin(self.prepared, self.actions, self.dts, gaps)
+        return model.observe(model.embed_prepared(prepared), actions, dts, gaps)[0]

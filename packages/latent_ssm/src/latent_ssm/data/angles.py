@@ -25,6 +25,13 @@ def _steps(values: np.ndarray, spans: np.ndarray) -> np.ndarray:
     return np.concatenate([np.diff(values[start:stop], append=np.nan) for start, stop in spans])
 
 
+def _readings(values: np.ndarray, spans: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Without the missing ones."""
+    if not (missing := np.isnan(values)).any():
+        return values, spans
+    return values[~missing], np.searchsorted(np.flatnonzero(~missing), spans)
+
+
 def _within(marks: np.ndarray, distance: int) -> np.ndarray:
     return np.convolve(marks, np.ones(2 * distance + 1))[distance:-distance] > 0
 
@@ -35,6 +42,7 @@ def jumps_at_the_wrap(values: np.ndarray, spans: np.ndarray, period: float) -> b
     An angle's step there follows from the steps on either side as well as any nearby step does.
     That of a signal which switches or resets over nearly a turn does not.
     """
+    values, spans = _readings(values, spans)
     steps = _steps(values, spans)
     across, short = np.abs(steps) > period / 2, wrap(steps, period)
     usual = (np.roll(short, 1) + np.roll(short, -1)) / 2
@@ -53,7 +61,8 @@ def jumps_at_the_wrap(values: np.ndarray, spans: np.ndarray, period: float) -> b
 
 def detect_period(values: np.ndarray, spans: np.ndarray) -> float | None:
     """The period of a column [N] that keeps within one turn and passes smoothly round it."""
-    for period in TURNS:
+    values, spans = _readings(values, spans)
+    for period in TURNS if len(values) else ():
         if not 0.5 * period < np.ptp(values) <= (1 + ROUNDING) * period:
             continue
         steps = np.abs(_steps(values, spans))

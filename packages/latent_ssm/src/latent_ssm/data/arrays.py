@@ -23,12 +23,17 @@ def as_numbers(name: str, values: Values) -> np.ndarray:
     return array
 
 
-def check_finite(name: str, values: np.ndarray) -> None:
-    if values.dtype.kind == "f" and not np.isfinite(values).all():
-        index = np.argwhere(~np.isfinite(values))[0]
+def check_finite(name: str, values: np.ndarray, sensors: bool = False) -> None:
+    """Among the readings of `sensors`, NaN marks a missing one."""
+    if values.dtype.kind != "f":
+        return
+    if (wrong := np.isinf(values) if sensors else ~np.isfinite(values)).any():
+        index = np.argwhere(wrong)[0].tolist()
         raise DataError(
-            f"{name} holds NaN or infinity at index {index.tolist()}. "
-            "Remove those rows, or split the episode there."
+            f"{name} holds infinity at index {index}. Give a missing reading as NaN."
+            if sensors
+            else f"{name} holds NaN or infinity at index {index}. Remove those rows, or split the "
+            "episode there."
         )
 
 
@@ -54,7 +59,9 @@ def spans_of(lengths: Sequence[int] | np.ndarray) -> np.ndarray:
     return np.stack([ends - np.asarray(lengths, np.int64), ends], axis=1)
 
 
-def episodes_of(name: str, values: Values, steps: Sequence[int] | None = None) -> list[np.ndarray]:
+def episodes_of(
+    name: str, values: Values, steps: Sequence[int] | None = None, observed: bool = False
+) -> list[np.ndarray]:
     """One finite array for each episode, alike but for length. `steps` gives the lengths due."""
     if not isinstance(values, list | tuple):
         values = np.atleast_1d(as_numbers(name, values))
@@ -77,7 +84,7 @@ def episodes_of(name: str, values: Values, steps: Sequence[int] | None = None) -
                 f"{name}[{index}] has length {len(episode)}; expected {steps[index]}. An episode "
                 "has T + 1 observations, times and labels, and T actions."
             )
-        check_finite(f"{name}[{index}]", episode)
+        check_finite(f"{name}[{index}]", episode, sensors=observed and episode.ndim == 2)
     return episodes
 
 
@@ -95,7 +102,7 @@ def join_observations(
     streams, rows, lengths = [], {}, None
     for name, values in (observations if named else {UNNAMED: observations}).items():
         where = f"observations[{name!r}]" if named else "observations"
-        episodes = episodes_of(where, values, lengths)
+        episodes = episodes_of(where, values, lengths, observed=True)
         lengths = [len(episode) for episode in episodes]
         shape, dtypes = episodes[0].shape[1:], {episode.dtype for episode in episodes}
         if not 1 <= len(shape) <= 3 or (len(shape) == 1 and np.dtype("uint8") in dtypes):

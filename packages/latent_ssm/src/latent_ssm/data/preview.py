@@ -8,6 +8,7 @@ from matplotlib.figure import Figure, SubFigure
 
 from latent_ssm.data.description import Stream
 from latent_ssm.data.hdf5 import DiskRows
+from latent_ssm.data.missing import incomplete_sensors
 from latent_ssm.data.trajectories import Trajectories
 from latent_ssm.files import Purpose, StrPath, replacing
 
@@ -37,6 +38,7 @@ def summarise(data: Trajectories) -> list[tuple[str, str]]:
         low, high = intervals.min(), intervals.max()
         uneven = f", uneven from {low:.4g} to {high:.4g} s" if high - low > 0.01 * dt else ""
         lines.append(("Rate", f"{1 / dt:.5g} Hz (a step of {dt:.5g} s{uneven})"))
+    shares = {name: float(known.mean()) for name, known in incomplete_sensors(data)}
     for stream in description.streams:
         low, high, whole = _range(data, data.streams[stream.name])
         suffix = f" {stream.name!r}" if description.named else ""
@@ -45,7 +47,9 @@ def summarise(data: Trajectories) -> list[tuple[str, str]]:
             channels = {1: "grey", 3: "colour"}.get(stream.channels, f"{stream.channels} channels")
             texts = [f"{width}x{height}, {channels}, {_between(low.min(), high.max())}"]
         else:
-            texts = _channels(stream.column_names, low, high, stream.column_periods)
+            names = stream.column_names
+            texts = _channels(names, low, high, stream.column_periods)
+            texts = [t + _share(shares.get(name)) for t, name in zip(texts, names, strict=True)]
         heading = ("Camera" if stream.kind == "image" else "Sensors") + suffix
         lines += _under(heading, [text + ("" if whole else " (in a sample)") for text in texts])
     inputs = description.actions
@@ -60,7 +64,7 @@ def summarise(data: Trajectories) -> list[tuple[str, str]]:
         lines.append(("Inputs", "none"))
     if labels := description.labels:
         low, high, _ = _range(data, data.labels)
-        names, periods = [label.name for label in labels], [label.period for label in labels]
+        names, periods = tuple(label.name for label in labels), [label.period for label in labels]
         lines += _under("Labels", _channels(names, low, high, periods))
     if source := description.source:
         details = source.env_args | source.model_dump(include={"policy", "seed"}, exclude_none=True)
@@ -70,8 +74,14 @@ def summarise(data: Trajectories) -> list[tuple[str, str]]:
     return lines
 
 
+def _share(read: float | None) -> str:
+    return "" if read is None else f", read in {min(100 * read, 99.9):.3g}% of the rows"
+
+
 def _between(low: float, high: float, spec: str = "") -> str:
     """By default with enough digits to tell the two apart."""
+    if low > high:
+        return "no value"
     nearness = max(abs(low), abs(high)) / (high - low) if high > low else 1
     spec = spec or f".{4 + int(np.log10(max(nearness, 1)))}g"
     return f"{low:{spec}}" if low == high else f"{low:{spec}} to {high:{spec}}"
@@ -109,7 +119,8 @@ def _range(
     low, high = np.full(width, np.inf), np.full(width, -np.inf)
     for block in blocks[::stride]:
         columns = np.ascontiguousarray(values[block].reshape(-1, width).T)
-        low, high = np.minimum(low, columns.min(axis=1)), np.maximum(high, columns.max(axis=1))
+        low = np.fmin(low, np.fmin.reduce(columns, 1))
+        high = np.fmax(high, np.fmax.reduce(columns, 1))
     return low, high, stride == 1
 
 
@@ -196,6 +207,7 @@ def _draw_traces(
 
 def _thinned(time: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Few enough points to draw quickly: the extremes of each stretch, so no spike is hidden."""
+    time, values = time[~np.isnan(values)], values[~np.isnan(values)]
     if len(values) <= MAX_POINTS:
         return time, values
     firsts = np.arange(0, len(values), 2 * len(values) // MAX_POINTS)

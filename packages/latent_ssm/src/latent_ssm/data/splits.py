@@ -5,6 +5,7 @@ from itertools import pairwise
 
 import numpy as np
 
+from latent_ssm.data.missing import interpolated
 from latent_ssm.data.trajectories import Trajectories
 
 # For each episode's fingerprint, the stretches of it (first, one past the last) that trained.
@@ -77,6 +78,9 @@ def _motion(data: Trajectories, rows: np.ndarray) -> np.ndarray:
         shown = np.array(
             [[values[r : r + 1].ravel()[::thin].astype(float) for r in b] for b in rows]
         )
+        if np.isnan(shown).any():
+            span = values[rows.min() : rows.max() + 1]
+            shown = interpolated(span[:, ::thin].astype(float))[rows - rows.min()]
         moves = np.abs(np.diff(shown, axis=1)).mean(1)  # [blocks, values]
         motion += (moves / (moves.mean(0) + 1e-12)).mean(1)
     return motion
@@ -89,7 +93,8 @@ def _novelty(
     shown = slice(start, stop - 1, 1 + (stop - start) // MOST_RANGE_ROWS)
     rows = np.arange(start, stop - 1, shown.step)
     signals = [values for values in data.streams.values() if len(values.shape) == 2]
-    columns = np.column_stack([values[shown] for values in (data.actions, *signals)]).astype(float)
+    columns = np.column_stack([values[shown] for values in (data.actions, *signals)])
+    columns = interpolated(columns.astype(float))
     rests = (columns[(rows < first) | (rows >= first + count)] for first in firsts)
     lost = np.ptp(columns, axis=0) - [np.ptp(rest, axis=0) for rest in rests]
     return np.asarray((lost / (np.ptp(columns, axis=0) + 1e-30)).max(1, initial=0))

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from latent_ssm.model.api import LatentSSM
+from latent_ssm.model.gaps import bridged
 from latent_ssm.model.solvers import Flow
 
 Function = Callable[[Tensor, Tensor], Tensor]  # states [N, D] and actions [N, m] -> [N, k]
@@ -21,7 +22,7 @@ def held_out(model: LatentSSM) -> tuple[Tensor, Tensor, Tensor]:
     """Coordinates [W, L, Q], and the actions [W, L - 1, m] and seconds between them."""
     samples, skipped = model.samples, model.span - 1
     actions, dts = samples["validation_actions"], samples["validation_dts"]
-    return samples["validation_codes"], actions[:, skipped:], dts[:, skipped:]
+    return bridged(samples["validation_codes"]), actions[:, skipped:], dts[:, skipped:]
 
 
 class Dynamics:

@@ -102,7 +102,9 @@ class _Runs:
         shown, output_slopes = dynamics.linearise(model.output, after)
         self.slopes, self.output_slopes = slopes[..., :size], output_slopes[..., :size]
         self.misses = moved - states[:, 1:]  # [W, T, D]
-        self.residuals = codes[:, -steps:].numpy() - shown  # [W, T, Q]
+        self.known = ~codes[:, -steps:].isnan().numpy()  # a missing reading shows nothing
+        self.residuals = np.nan_to_num(codes[:, -steps:].numpy() - shown)  # [W, T, Q]
+        self.output_slopes = self.output_slopes * self.known[..., None]
         self.activities = activity(dynamics, before, moved, seconds.numpy())
         self.steps = seconds.double().numpy() / model.dt
         if not (np.isfinite(slopes).all() and np.isfinite(self.misses).all()):
@@ -111,7 +113,9 @@ class _Runs:
         moments, doubt = misses.T @ misses / len(misses), max(0.01, size / len(misses))
         self.state_errors = moments + np.diag(doubt * moments.diagonal() + FLOOR)
         innovations = self.residuals - _apply(self.output_slopes, self.misses)
-        self.reading_errors = np.diag(np.square(innovations).mean((0, 1)))
+        self.reading_errors = np.diag(
+            np.square(innovations).sum((0, 1)) / self.known.sum((0, 1)).clip(1)
+        )
 
     def filter(self, noise: Noise) -> tuple[np.ndarray, np.ndarray]:
         """The surprise and log det S, both [W, T'], once the filter has settled."""
@@ -132,7 +136,8 @@ class _Runs:
             surprises.append(surprise)
             spreads.append(spread)
         settled = min(SETTLING, len(surprises) - 1)
-        return np.stack(surprises[settled:], 1), np.linalg.slogdet(spreads[settled:])[1].T
+        unread = ~self.known[:, settled:] @ np.log(measurement.diagonal())
+        return np.stack(surprises[settled:], 1), np.linalg.slogdet(spreads[settled:])[1].T - unread
 
 
 def _apply(matrices: np.ndarray, vectors: np.ndarray) -> np.ndarray:
@@ -166,6 +171,10 @@ def _fit(runs: _Runs) -> Noise:
     count = runs.steps.size
     pays = (steady.fun - growing.fun) * count > GROWTH_TERMS * np.log(count)
     best = noise((growing if pays else steady).x)
-    surprises = runs.filter(best)[0] / len(runs.reading_errors)
+    surprises = runs.filter(best)[0]
+    counts = runs.known.sum(2)[:, -surprises.shape[1] :]
+    surprises = surprises / counts.clip(1)
+    if not counts.all():  # a step with no reading adds no surprise
+        surprises = surprises[counts > 0][None]
     windows = sliding_window_view(surprises, min(ALARM_WINDOW, surprises.shape[1]), 1)
     return replace(best, threshold=ALARM_MARGIN * max(1, float(anomaly_score(windows).max())))

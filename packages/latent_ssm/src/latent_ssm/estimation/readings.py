@@ -52,16 +52,11 @@ def one_observation(model: LatentSSM, observation: Values) -> list[Tensor]:
     streams = model.description.streams
     if not isinstance(observation, Mapping) and len(streams) == 1:
         observation = {streams[0].name: observation}
-    gaps = {}
-    for index, stream in enumerate(streams if isinstance(observation, Mapping) else ()):
+    for stream in streams if isinstance(observation, Mapping) else ():
         if stream.kind == "vector" and stream.name in observation:
             values = np.atleast_1d(as_numbers("observation", observation[stream.name]))
-            if not (known := np.isfinite(values)).all():
-                gaps[index], values = torch.from_numpy(~known), np.where(known, values, 0)
-            observation = {**observation, stream.name: values}
+            observation = {**observation, stream.name: np.where(np.isinf(values), np.nan, values)}
     tensors = arguments.observation_tensors(model.description, observation, (), "observation")
-    for index, missing in gaps.items():
-        tensors[index] = tensors[index].masked_fill(missing, torch.nan)
     return [values.detach().cpu()[None] for values in tensors]
 
 

@@ -30,7 +30,18 @@ def differences(a: np.ndarray, b: np.ndarray, periods: Sequence[float | None]) -
     return np.stack(list(map(difference, a.T, b.T, periods)), 1)
 
 
+def mean_where(
+    known: np.ndarray, values: np.ndarray, axis: int | tuple[int, ...] | None = 0
+) -> np.ndarray:
+    """Where nothing is `known`, the mean of all that is stands in."""
+    totals, counts = np.where(known, values, 0).sum(axis), known.sum(axis)
+    return np.where(counts, totals / np.maximum(counts, 1), totals.sum() / max(counts.sum(), 1))
+
+
 def centre(values: np.ndarray, period: float | None) -> float:
+    values = values[~np.isnan(values)]
+    if not len(values):
+        return 0.0
     if not period:
         return float(values.mean())
     return float(np.angle(np.exp(2j * np.pi * values / period).mean()) * period / (2 * np.pi))
@@ -70,26 +81,28 @@ def column_curve(
     power = 1 if kind == "label" else 2
     factor, unit = shown_unit(period) if kind == "label" else (1.0, "")
     true = true.astype(np.float64)
-    ahead = true[:, 1:]
+    ahead, known = true[:, 1:], ~np.isnan(true[:, 1:])
 
     def size(guess: np.ndarray | float, axis: int | None = 0) -> np.ndarray:
         sizes = abs(difference(guess, ahead, period))
-        return np.asarray(factor * np.mean(sizes**power, axis) ** (1 / power))
+        return np.asarray(factor * mean_where(known, sizes**power, axis) ** (1 / power))
 
     errors = size(predicted), size(true[:, :1]), float(size(centre(true, period), None))
     curve = make_curve(name, kind, MEAN_ABSOLUTE if power == 1 else RMS, unit, *errors)
     if half_widths is None:
         return curve
-    return replace(
-        curve, coverage=(abs(difference(predicted, ahead, period)) <= half_widths).mean(0)
-    )
+    inside = abs(difference(predicted, ahead, period)) <= half_widths
+    return replace(curve, coverage=mean_where(known, inside))
 
 
 def vector_curve(name: str, kind: Kind, true: np.ndarray, predicted: np.ndarray) -> ErrorCurve:
     """From `true` [B, H + 1, F] and `predicted` [B, H, F], all numbers taken together."""
-    ahead = true[:, 1:]
-    model, still = (np.sqrt(np.square(g - ahead).mean((0, 2))) for g in (predicted, true[:, :1]))
-    return make_curve(name, kind, RMS, "", model, still, np.sqrt(true.var((0, 1)).mean()))
+    ahead, known = true[:, 1:], ~np.isnan(true[:, 1:])
+    model, still = (
+        np.sqrt(mean_where(known, np.square(guess - ahead), (0, 2)))
+        for guess in (predicted, true[:, :1])
+    )
+    return make_curve(name, kind, RMS, "", model, still, np.sqrt(np.nanvar(true, (0, 1)).mean()))
 
 
 def seconds_ahead(data: Trajectories, rows: np.ndarray) -> np.ndarray:
@@ -98,13 +111,15 @@ def seconds_ahead(data: Trajectories, rows: np.ndarray) -> np.ndarray:
 
 
 def sensor_curves(
-    model: LatentSSM, data: Trajectories, rows: np.ndarray, codes: Tensor
+    model: LatentSSM, data: Trajectories, sample: windows.Encoded, codes: Tensor
 ) -> list[ErrorCurve]:
     names, periods = windows.sensor_columns(model)
     if not names:
         return []
-    true, predicted = windows.readings(model, data, rows), windows.decoded(model, codes)
-    widths = windows.sensor_widths(model, seconds_ahead(data, rows), LEVEL)
+    true, predicted = windows.readings(model, data, sample.rows), windows.decoded(model, codes)
+    if np.isnan(true[:, 0]).any():
+        true[:, :1] = windows.last_seen(model, data, sample.history)
+    widths = windows.sensor_widths(model, seconds_ahead(data, sample.rows), LEVEL)
     halves = [None if widths is None else widths[..., i] for i in range(len(names))]
     return [
         column_curve(name, "sensor", true[..., i], predicted[..., i], periods[i], halves[i])

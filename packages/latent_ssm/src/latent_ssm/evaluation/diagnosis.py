@@ -10,6 +10,7 @@ from latent_ssm.evaluation import windows
 from latent_ssm.evaluation.curves import vector_curve
 from latent_ssm.evaluation.results import ErrorCurve, InputCheck, Judgement, StateCheck, percent
 from latent_ssm.model.api import LatentSSM
+from latent_ssm.model.gaps import bridged
 from latent_ssm.training.inputs import input_effects
 
 COLLAPSED_SPREAD = 1e-3
@@ -85,7 +86,7 @@ def check_state(
     latent: ErrorCurve,
     unexplained: float | None,
 ) -> StateCheck:
-    plan, codes = model.spec, _thinned(sample.codes)
+    plan, codes = model.spec, _thinned(bridged(sample.codes))
     states = np.nan_to_num(_thinned(sample.states), posinf=0, neginf=0).astype(np.float64)
     variances = np.linalg.eigvalsh(np.atleast_2d(np.cov(states.T)))[::-1].clip(0)
     shares = variances / max(variances.sum(), 1e-30)
@@ -99,7 +100,8 @@ def check_state(
     early = min(4, forecasts.codes.shape[1])
     applied = forecasts.at_steps(forecasts.steps.actions)[:, :early].flatten(1)
     known = torch.cat([sample.states[:, 0], forecasts.steps.actions[:, 0], applied], 1)
-    residuals = forecasts.codes[:, early - 1] - sample.codes[:, early]
+    true = sample.codes[:, early]
+    residuals = (forecasts.codes[:, early - 1] - true).masked_fill(true.isnan(), 0)
     history = residual_from_history(
         residuals, known, sample.past[:, :: 1 + sample.past.shape[1] // 128]
     )

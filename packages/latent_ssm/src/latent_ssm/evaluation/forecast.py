@@ -12,6 +12,7 @@ from torch import Tensor
 from latent_ssm.data import films, splits
 from latent_ssm.data.description import Description, Stream
 from latent_ssm.data.matching import match
+from latent_ssm.data.missing import without_silences
 from latent_ssm.data.trajectories import Trajectories
 from latent_ssm.errors import DataError, LatentSSMError
 from latent_ssm.evaluation import windows
@@ -19,6 +20,7 @@ from latent_ssm.evaluation.held_out import divide
 from latent_ssm.evaluation.results import LEVEL
 from latent_ssm.files import Purpose, StrPath, check_replaceable, replacing
 from latent_ssm.model.api import LatentSSM
+from latent_ssm.model.arguments import lacks_readings
 from latent_ssm.model.extrapolation import beyond_data
 from latent_ssm.training.inputs import input_effects
 
@@ -199,7 +201,9 @@ def forecast(
         raise DataError(
             f"Episode {episode} has {end - first} observations; a forecast needs {history + 1}."
         )
-    start = history - 1 if start is None else start
+    read = without_silences(data[[episode]], model.longest_silence).spans - first
+    read = read[read[:, 1] - read[:, 0] > history]
+    start = int(read[:1, 0].sum()) + history - 1 if start is None else start
     if not history - 1 <= start < end - first - 1:
         raise DataError(
             f"start is {start}; expected {history - 1} to {end - first - 2}, since the model reads "
@@ -225,6 +229,8 @@ def forecast(
         raise DataError(f"steps is {steps}; the recorded inputs allow 1 to {most} from there.")
 
     lags = np.arange(now - history + 1, now + 1, lag_stride)
+    shown = data.observations_at(np.arange(lags[0], now + 1)[None]).values()
+    lacks_readings(data.description, list(map(torch.from_numpy, shown)), model.longest_silence > 0)
     state = windows.encode(model, data, lags[None]).states[:, 0]
     rows = now + stride * np.arange(steps + 1)
     recorded = windows.recorded_steps(model, data, rows[:1], rows[-1:], stride)

@@ -12,6 +12,7 @@ from latent_ssm.evaluation.curves import thumbnails, unit_range, vector_curve
 from latent_ssm.evaluation.results import ErrorCurve
 from latent_ssm.model.api import LatentSSM
 from latent_ssm.model.calibration import Columns
+from latent_ssm.model.gaps import bridged
 
 ENTRIES = 2048
 FEWEST_MATCHES = 50
@@ -41,7 +42,7 @@ def make_table(model: LatentSSM, data: Trajectories, sample: windows.Encoded) ->
                 parts.append(_scaling_of(model, index)(readings).cpu())
         columns.append(torch.cat(parts))
     return LookupTable(
-        sample.rows, sample.codes, torch.cat(columns, 1).unflatten(0, sample.rows.shape)
+        sample.rows, bridged(sample.codes), torch.cat(columns, 1).unflatten(0, sample.rows.shape)
     )
 
 

@@ -34,7 +34,8 @@ def correlate_residuals(model: LatentSSM, stretch: Trajectories) -> Correlations
         windows.decoded(model, forecasts.codes[:, 0]),
         windows.sensor_columns(model)[1],
     )
-    errors = differences(true, guessed, periods).T[:MOST_SIGNALS]
+    # A missing reading adds nothing to a correlation.
+    errors = np.where(np.isnan(true), 0, differences(true, guessed, periods)).T[:MOST_SIGNALS]
     if not np.isfinite(errors).all():
         return None
     inputs = stretch.actions[rows[:, -1]].reshape(count, -1).T[:MOST_SIGNALS].astype(float)

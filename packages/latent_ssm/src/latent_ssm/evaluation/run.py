@@ -8,6 +8,7 @@ from torch import Tensor
 
 from latent_ssm.data import splits
 from latent_ssm.data.matching import match
+from latent_ssm.data.missing import without_silences
 from latent_ssm.data.trajectories import Trajectories
 from latent_ssm.errors import DataError, LatentSSMError
 from latent_ssm.evaluation import curves, diagnosis, lookup, windows
@@ -42,6 +43,7 @@ def _evaluate(model: LatentSSM, data: Trajectories) -> Evaluation:
     if not model.samples:
         raise LatentSSMError("This model is untrained. Pass it to `fit` first.")
     seen, held = divide(model, data)
+    seen = without_silences(seen, model.longest_silence)
     notes = [
         "Scored only on the part of the data that training left out. That includes the validation "
         "part, which may have chosen the model, so expect fresh data to score a little worse."
@@ -49,11 +51,18 @@ def _evaluate(model: LatentSSM, data: Trajectories) -> Evaluation:
         else "None of these episodes is one that the run trained on."
     ]
     longest, held = held.lengths.max(initial=0), with_histories(model, held, data)
+    whole, held = held, without_silences(held, model.longest_silence)
+    if (unread := whole.lengths.sum() - held.lengths.sum()) > 0:
+        longest = held.lengths.max(initial=0)
+        notes.append(
+            f"{unread:,} observations are left out, where a sensor is not read for over "
+            f"{model.longest_silence} in a row."
+        )
     if not windows.horizon_for(model, held):
         raise DataError(
             f"Nothing to score: the longest stretch that the run did not train on has {longest} "
             f"observations, and a forecast needs {model.history + model.timing.stride}. Give "
-            "fresh or longer recordings."
+            "fresh or longer recordings." + f" {notes[-1]}" * bool(unread)
         )
     readout, labelled, held = _readout(model, seen, held, notes)
     horizon, pace = windows.horizon_for(model, held), windows.pace_for(model, held)
@@ -67,7 +76,7 @@ def _evaluate(model: LatentSSM, data: Trajectories) -> Evaluation:
     notes += filter(None, [beyond_data(model, sample.codes, forecasts.steps.actions)])
 
     found = _label_curves(model, readout, labelled, held, sample.rows, forecasts.states)
-    found += curves.sensor_curves(model, held, sample.rows, forecasts.codes)
+    found += curves.sensor_curves(model, held, sample, forecasts.codes)
     frames, examples = curves.frame_curves(model, held, sample, forecasts.codes)
     found += frames
     unexplained = None

@@ -8,7 +8,7 @@ import torch
 from latent_ssm.data.trajectories import Trajectories
 from latent_ssm.evaluation import windows
 from latent_ssm.evaluation.baseline import linear_baseline
-from latent_ssm.evaluation.curves import centre, differences
+from latent_ssm.evaluation.curves import centre, differences, mean_where
 from latent_ssm.evaluation.residuals import correlate_residuals
 from latent_ssm.evaluation.results import LEVEL, ChannelScore, Simulation, Trace
 from latent_ssm.model.api import LatentSSM
@@ -52,10 +52,13 @@ def simulate(
     true = np.vstack(measured)
     # About each stretch's own mean, or the offsets between stretches would earn the fit.
     swings = [differences(v, np.array(list(map(centre, v.T, periods))), periods) for v in measured]
-    spreads = np.sqrt(np.square(np.vstack(swings)).mean(0)) * (np.ptp(true, axis=0) > 0)
+    known = ~np.isnan(true)
+    varies = np.fmax.reduce(true) > np.fmin.reduce(true)
+    spreads = np.sqrt(mean_where(known, np.square(np.vstack(swings)))) * varies
 
     def scores(guess: list[np.ndarray]) -> list[tuple[float, float | None]]:
-        return list(map(score, differences(true, np.vstack(guess), periods).T, spreads))
+        errors = differences(true, np.vstack(guess), periods).T
+        return [score(e[read], s) for e, read, s in zip(errors, known.T, spreads, strict=True)]
 
     ours = scores(simulated)
     theirs: Sequence[tuple[float | None, float | None]]
@@ -67,7 +70,7 @@ def simulate(
         )
     ]
     diverged = any(np.isinf(c.rmse) or (c.fit_percent or 0) < DIVERGED_FIT for c in channels)
-    shown = int(np.argmax([np.square(swing / (spreads + 1e-30)).sum() for swing in swings]))
+    shown = int(np.argmax([np.nansum(np.square(swing / (spreads + 1e-30))) for swing in swings]))
     time = data.time[scored[shown]]
     trace = Trace(
         time,
@@ -110,5 +113,6 @@ def _run(
 
 def score(errors: np.ndarray, spread: float) -> tuple[float, float | None]:
     """The RMSE, and the fit 100 (1 - RMSE / spread), as MATLAB's `compare` has it."""
-    rmse = float(np.nan_to_num(np.sqrt(np.square(errors).mean()), nan=np.inf, posinf=np.inf))
+    rmse = np.sqrt(np.square(errors).sum() / max(len(errors), 1))
+    rmse = float(np.nan_to_num(rmse, nan=np.inf, posinf=np.inf))
     return rmse, float(100 * (1 - rmse / spread)) if spread else None

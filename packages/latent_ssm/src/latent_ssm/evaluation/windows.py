@@ -13,9 +13,11 @@ import torch
 from torch import Tensor
 
 from latent_ssm.data.angles import wrap
+from latent_ssm.data.description import Stream
 from latent_ssm.data.trajectories import Trajectories
 from latent_ssm.model import arguments
 from latent_ssm.model.api import LatentSSM
+from latent_ssm.model.gaps import bridged, last_readings, latest
 from latent_ssm.model.reading import action_vectors
 from latent_ssm.model.strides import merge_steps, strides_for
 
@@ -63,7 +65,11 @@ def pace_for(model: LatentSSM, data: Trajectories) -> int:
             columns = np.moveaxis(data.stream_at(stream, ends).astype(float), -1, 0)
             for values, period in zip(columns, stream.column_periods, strict=True):
                 moves = wrap(np.diff(values), period) if period else np.diff(values)
-                if np.sqrt(np.square(moves).mean()) > MOVED * values.std():
+                read = np.isfinite(moves[:, 0])
+                if (
+                    read.any()
+                    and np.sqrt(np.square(moves[read]).mean()) > MOVED * values[read].std()
+                ):
                     return pace
     return paces[-1]
 
@@ -146,8 +152,19 @@ class Encoded:
     rows: np.ndarray  # [B, H + 1]
     history: np.ndarray  # [B, n], the rows that `predict` would be given
     states: Tensor  # [B, H + 1, D], each encoded from its own history
-    codes: Tensor  # [B, H + 1, Q]
+    codes: Tensor  # [B, H + 1, Q]: the history's last readings, and then NaN where one is missing
     past: Tensor  # [B, F], the coordinates and actions of the first history
+
+
+def _latest(data: Trajectories, stream: Stream, rows: np.ndarray) -> np.ndarray:
+    """[B, L, ...] at evenly spaced `rows`. A slow sensor shows its latest since the row before."""
+    values, spacing = data.stream_at(stream, rows), rows[:, 1:2] - rows[:, :1]
+    if stream.kind == "image" or spacing.max(initial=1) == 1 or not np.isnan(values).any():
+        return values
+    offsets = rows - rows[:, :1]
+    every = np.minimum(rows[:, :1] + np.arange(offsets.max() + 1), rows[:, -1:])
+    found = latest(*map(torch.from_numpy, (data.stream_at(stream, every), spacing[..., None])))
+    return np.take_along_axis(found.numpy(), offsets[..., None], 1)
 
 
 def encode(model: LatentSSM, data: Trajectories, rows: np.ndarray, pace: int = 1) -> Encoded:
@@ -155,18 +172,19 @@ def encode(model: LatentSSM, data: Trajectories, rows: np.ndarray, pace: int = 1
     lags, description = model.timing.lags, model.description
     parts = []
     for chunk in chunks(model, rows):
-        given = data.observations_at(rows[chunk])
+        given = {s.name: _latest(data, s, rows[chunk]) for s in data.description.streams}
         streams = arguments.observation_tensors(description, given, ("B", "n"))
         parts.append(model.embed([values.to(model.device) for values in streams]))
     codes = torch.cat(parts)
     actions, dts = _between(data, rows[:, :-1], rows[:, 1:])
     actions, dts = actions.to(model.action_low), dts.to(model.device)
-    past = [codes[:, : model.code_lags], model.actions(actions[:, : lags - 1])]
+    past = [bridged(codes[:, : model.code_lags]), model.actions(actions[:, : lags - 1])]
+    gaps, ahead = bool(codes.isnan().any()), codes[:, model.code_lags - 1 :: pace][:, 1:]
     return Encoded(
         rows[:, lags - 1 :: pace],
         rows[:, lags - 1, None] + np.arange((rows[:, 0] - rows[:, lags - 1]).max(), 1),
-        model.observe_along(codes, actions, dts, slice(None, None, pace)).cpu(),
-        codes[:, model.code_lags - 1 :: pace].cpu(),
+        model.observe_along(codes, actions, dts, slice(None, None, pace), gaps).cpu(),
+        torch.cat([last_readings(codes[:, : model.code_lags]), ahead], 1).cpu(),
         torch.cat([values.flatten(1) for values in past], 1).cpu(),
     )
 
@@ -204,6 +222,11 @@ def readings(model: LatentSSM, data: Trajectories, rows: np.ndarray) -> np.ndarr
     """[B, L, n]: all the sensors that the model forecasts, as recorded at `rows` [B, L]."""
     streams = (model.description.streams[index] for index in model.decodable("vector"))
     return np.concatenate([data.stream_at(stream, rows) for stream in streams], -1, dtype=float)
+
+
+def last_seen(model: LatentSSM, data: Trajectories, history: np.ndarray) -> np.ndarray:
+    """[B, 1, n]: their last readings within the rows `history` [B, n]."""
+    return last_readings(torch.from_numpy(readings(model, data, history))).numpy()
 
 
 def decoded(model: LatentSSM, codes: Tensor) -> np.ndarray:

@@ -103,7 +103,7 @@ def plain_spec(base: Spec, structure: Structure, start: Start, width: int = 0) -
     )
     layout = {"size": model.size, "integrators": model.integrators, "feedthrough": feedthrough}
     field = {"width": width, "least_decay": model.least_decay}
-    tensors = subspace.calibration(model, start.gains, feedthrough, structure.horizon)
+    tensors = subspace.calibration(model, start.noisy, start.gains, feedthrough, structure.horizon)
     changes = {
         "timing": structure.timing.model_copy(update={"lags": len(start.gains)}),
         "layout": Part.model_validate(

@@ -11,6 +11,7 @@ from latent_ssm.config import Config, Stops
 from latent_ssm.data.angles import jumps_at_the_wrap
 from latent_ssm.data.arrays import spans_of
 from latent_ssm.data.description import Description, Stream
+from latent_ssm.data.missing import interpolated
 from latent_ssm.data.trajectories import Trajectories
 from latent_ssm.errors import ConfigError, DataError
 from latent_ssm.identification.stops import find_stop
@@ -50,6 +51,7 @@ def examine(sample: Trajectories, actions: Tensor, config: Config) -> Channels:
             )
         readings = map_rows(stream_alone(sample, index), list)[0].double().numpy()
         periods = _periods(stream, readings, spans_of(sample.lengths), config, guesses)
+        readings = interpolated(readings)
         dtype = _dtype(stream.column_names, readings, config, guesses)
         update = {"periods": periods if any(periods) else (), "dtype": dtype}
         streams[index] = stream.model_copy(update=update)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from latent_ssm.config import Stage
+from latent_ssm.data.missing import interpolated
 from latent_ssm.data.trajectories import Trajectories
 from latent_ssm.errors import ConfigError
 from latent_ssm.identification.race import Trials
@@ -56,7 +57,7 @@ def with_physics(
     strides = Strides(sample, timing.stride_dt, timing.stride)
     starts = strides.starts(length := min(RUN_STEPS, int(strides.steps_left.max()) + 1))
     rows = strides.rows(starts[:: -(-len(starts) // RUN_WINDOWS)], length)
-    every = map_rows(sample, list)[0]
+    every = torch.from_numpy(interpolated(map_rows(sample, list)[0].numpy()))
     readings, inputs, dts = every[rows].float(), strides.actions[rows].float(), strides.dts[rows]
     start = _first_state(own, readings[:, 0], inputs[:, 0])
     states, substeps = _run_beside(own, start, readings, inputs, dts)

@@ -66,6 +66,7 @@ class Race:
         self.scores: candidates.Scores = {}
         # A nonlinearity can hide an integrator from a linear model, or look like one.
         self.passed_over: Start | None = None
+        self.drifting: tuple[int, ...] = ()  # the sensors whose zero wanders
         self.margin = 1 + LEAST_GAIN * trials.folds  # little data favours a model by chance
         self.floor = float(np.exp(np.log(self.starts.noise).mean() / 2))  # the error of one step
         self.alone = self.config.field == "linear"  # and so with more time for each trial
@@ -116,6 +117,11 @@ class Race:
     def _with_integrators(self, start: Start, plain: Outcome) -> tuple[Start, Outcome]:
         """The same, or a rival with integrators."""
         order, idle = self.config.order, self.structure.idle
+        # One block of a drifting log favours either by chance, and an integrator needs no origin.
+        free = None if idle else self.starts.with_drift(start, self.structure.levels)
+        if free and (tried := self._try_linear(free)).score < NEARLY**2 * plain.score:
+            self.drifting, self.passed_over = tuple(free.model.integrators), start
+            return free, tried
         free = self.starts.with_integrators(start, self.structure.levels, bool(order))
         if not set(idle) <= set(free.model.integrators if free else ()):
             free = self.starts.knee(idle, (order,) if order else SIZES) or free
@@ -136,7 +142,7 @@ class Race:
 
         A held-out block has the training data's origin, so it cannot show what that gains.
         """
-        idle = set(self.structure.idle) & set(candidates.integrators_of(outcome.spec))
+        idle = {*self.structure.idle, *self.drifting} & set(candidates.integrators_of(outcome.spec))
         return outcome.score / (FREE_ORIGIN if idle else 1)
 
     def _climb(self, start: Start, best: Outcome, sizes: Sequence[int]) -> tuple[Start, Outcome]:
@@ -148,9 +154,8 @@ class Race:
             if other is None or (size > start.model.size and best.score < EXACT):
                 break
             tried, fewer = self._try_linear(other), size < start.model.size
-            if tried.score < (
-                max(lowest * self.margin, EXACT) if fewer else best.score / self.margin
-            ):
+            worth = self.margin ** min(2, size - start.model.size)
+            if tried.score < (max(lowest * self.margin, EXACT) if fewer else best.score / worth):
                 start, best, lowest, failures = other, tried, min(lowest, tried.score), 0
             elif fewer or (failures := failures + 1) == 2:  # an oscillation needs two more states
                 break
@@ -201,7 +206,7 @@ class Race:
         outdone = any(DECISIVE * outcome.score < linear.score for outcome in tried)
         if self.open and not (trials.interrupted or outdone or self._is_settled(linear, tried)):
             given = self.structure.integrators
-            free = self.structure.idle if given is None else given
+            free = (self.structure.idle or self.drifting) if given is None else given
             kinematic = candidates.kinematic_spec(self.kinematic, free)
             tried.append(self._try(kinematic, KINEMATIC_TRIAL * folds))
         tried.sort(key=self._merit)
@@ -209,7 +214,9 @@ class Race:
             return tried
         best, *others = map(self._merit, tried)
         if self.margin * best > self._merit(linear):  # a linear winner would leave time unused
-            return [self._try(tried[0].spec, SECOND_CHANCE)]
+            # Drift may be a nonlinearity that no network has found yet.
+            sober = [x for x in tried if self.drifting and not candidates.integrators_of(x.spec)]
+            return [self._try((sober or tried)[0].spec, SECOND_CHANCE)]
         if others and others[0] < CLOSE * best:
             return [x if trials.interrupted else self._try(x.spec, FINAL_ROUND) for x in tried[:2]]
         return tried
@@ -222,7 +229,9 @@ class Race:
         if rivals := [] if skipped else self._rivals(start, linear):
             rival = min(rivals, key=self._merit)
             no_larger = label(rival.spec)[1] <= start.model.size
-            judge = self._merit if no_larger else attrgetter("score")
+            # A further state can hold any origin, so that alone must not win.
+            bought = not no_larger and self._merit(linear) == linear.score
+            judge = attrgetter("score") if bought else self._merit
             if forced or self.margin * judge(rival) < judge(linear):
                 winner = rival
             reason = (

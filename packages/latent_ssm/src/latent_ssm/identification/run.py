@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from latent_ssm.config import Config
+from latent_ssm.data import missing
 from latent_ssm.data.trajectories import Trajectories
-from latent_ssm.errors import ConfigError
+from latent_ssm.errors import ConfigError, DataError
 from latent_ssm.identification import candidates, channels, dynamics, race, timescales
 from latent_ssm.identification.cameras import survey_camera
 from latent_ssm.identification.keypoints import Descend
@@ -44,6 +45,10 @@ def choose_spec(
     vectors = action_vectors(training, training.window_starts(2))
     sensors = channels.examine(sample, vectors, config)
     sample = replace(sample, description=sensors.description)
+    silence = missing.usual_silence(sample)
+    for name, _ in missing.incomplete_sensors(training) if own_encoders else ():
+        if any(name in sample.description.streams[i].column_names for i in own_encoders):
+            raise DataError(f"Your encoder needs every reading, and {name!r} lacks some.")
     parts, surveys = _survey_streams(sample, config, own_encoders, descend)
 
     actions = Standardise(vectors.shape[1]).double()
@@ -64,7 +69,8 @@ def choose_spec(
                 calibration |= columns.state_dict(prefix=f"decoders.{index}.columns.")
                 calibration[f"decoders.{index}.stops"] = sensors.stops[index]
 
-    codes = torch.cat([survey.codes for survey in surveys], 1)
+    readings = torch.cat([survey.codes for survey in surveys], 1)
+    codes = torch.from_numpy(missing.interpolated(readings.numpy()))
     sensors_only = all(part.kind == "sensors" for part in parts)
     candidates.check_settings(config, sensors_only)
     excuse = candidates.needs_no_race(config, sensors.description)
@@ -72,8 +78,8 @@ def choose_spec(
     usual = config.model_copy(update={"field": "structured"}) if races else config
     # In a race, a long stride must not take the kinematic model further back than its rivals go.
     capped = races and not (config.history or config.stride) and longest_window > 3 * HISTORIES[1]
-    window = 3 * HISTORIES[0] if capped else longest_window
-    pace = timescales.choose_timing(config, codes.numpy(), sample, window)
+    window = max(3 * HISTORIES[0], min(longest_window, 6 * silence)) if capped else longest_window
+    pace = timescales.choose_timing(config, codes.numpy(), sample, window, silence)
     motion = dynamics.choose_dynamics(usual, parts, codes, sample, training.steps, pace, actions)
     guesses = sensors.guesses + [guess for survey in surveys for guess in survey.guesses]
     guesses += pace.guesses + motion.guesses
@@ -98,7 +104,8 @@ def choose_spec(
         spec = with_physics(spec, physics, sample, longest_window, trials)
     elif sensors_only and (races or config.field in ("structured", "mlp", "gated")):
         inputs = actions(action_vectors(sample, sample.rows)).double().numpy()
-        structure = find_structure(config, sample, codes.double().numpy(), inputs, longest_window)
+        outputs = readings.double().numpy()
+        structure = find_structure(config, sample, outputs, inputs, longest_window, silence)
         if excuse:
             free = structure.idle if structure.integrators is None else structure.integrators
             spec = candidates.explained(

@@ -7,6 +7,7 @@ from typing import Self
 import numpy as np
 
 from latent_ssm.data.arrays import spans_of
+from latent_ssm.data.missing import interpolated
 
 RIDGE = 1e-9  # of a standardised signal's variance: collinear and constant signals get no weight
 MOST_WINDOWS = 12_000
@@ -21,6 +22,7 @@ class Signals:
     codes: np.ndarray  # [N, Q], standardised
     actions: np.ndarray  # [N, m], standardised, and applied from each row on
     lengths: np.ndarray  # of the stretches
+    known: np.ndarray  # [N, Q]: false where a code only lies between two readings
 
     @classmethod
     def on_a_grid(
@@ -32,25 +34,39 @@ class Signals:
         dt: float,
     ) -> Self:
         """Readings are interpolated, and each step takes the mean of its inputs."""
-        readings, inputs = [], []
+        readings, inputs, known = [], [], []
+        read = np.cumsum(np.pad(~np.isnan(codes), [(1, 0), (0, 0)]), 0)  # before each row
+        codes = interpolated(codes)
         for start, stop in spans_of(lengths):
             stamps = time[start:stop] - time[start]
             y, u = codes[start:stop], actions[start:stop]
+            rows = np.arange(start, stop)
             if np.abs(np.diff(stamps) / dt - 1).max(initial=0) > 0.1:
                 impulses = np.cumsum([0 * u[0], *(u[:-1] * np.diff(stamps)[:, None])], 0)
                 grid = np.arange(0, stamps[-1] + dt / 2, dt)
+                rows = start + np.searchsorted(stamps, grid + dt / 2).clip(1, len(stamps)) - 1
                 both = np.column_stack([np.interp(grid, stamps, x) for x in (*y.T, *impulses.T)])
                 y, impulses = np.split(both, [y.shape[1]], 1)
                 u = np.diff(impulses, axis=0, append=impulses[-1:]) / dt
             readings.append(y)
             inputs.append(u)
+            known.append(read[rows + 1] > read[np.minimum(rows, np.roll(rows, 1) + 1)])
         counts = np.array([len(y) for y in readings])
-        return cls(np.concatenate(readings), np.concatenate(inputs), counts)
+        return cls(np.concatenate(readings), np.concatenate(inputs), counts, np.concatenate(known))
 
     @property
     def longest_window(self) -> int:
         """The length of the stretch that a typical row is in, less its last row."""
         return int(np.median(np.repeat(self.lengths, self.lengths))) - 1
+
+    @cached_property
+    def steps(self) -> np.ndarray:
+        """[Q]: the usual rows from one reading to the next."""
+        return np.rint(1 / self.known.mean(0).clip(min=1 / MOST_TERMS)).astype(int)
+
+    @property
+    def slowest_step(self) -> int:
+        return int(self.steps.max())
 
     @cached_property
     def _totals(self) -> np.ndarray:
@@ -109,16 +125,24 @@ def _information(targets: np.ndarray, known: list[np.ndarray], added: np.ndarray
 def coupling(signals: Signals) -> tuple[float, float]:
     """What an input tells of the same sample's readings, and what past readings tell of it."""
     rows = signals.rows(max(1, signals.lags_for(20)) + 1)
+    # A value between two readings has seen the later one, and so the input that came before that.
+    rows = rows[signals.known[rows[:, -1]].all(1)]
+    if len(rows) <= rows.shape[1]:
+        return 0.0, 0.0
     y, u = signals.codes[rows], signals.actions[rows]
     at_once = _information(y[:, -1], [y[:, :-1], u[:, :-1]], u[:, -1])
     return at_once, _information(u[:, -1], [u[:, :-1]], y[:, :-1])
 
 
 def innovations(signals: Signals, feedthrough: bool) -> np.ndarray:
-    """[Q]: the variance of what no linear forecast of one step foresees."""
-    rows = signals.rows(max(1, signals.lags_for(20)) + 1)
-    y, u = signals.codes[rows], signals.actions[rows]
-    return residuals(y[:, -1], y[:, :-1], u if feedthrough else u[:, :-1]).var(0) + RIDGE
+    """[Q]: the variance of what no linear forecast foresees, from one reading to the next."""
+    variances = np.ones(len(signals.steps))
+    for step in np.unique(signals.steps).tolist():
+        if len(rows := signals.rows(max(1, signals.lags_for(20, step)) + 1, step)):
+            y, u = signals.codes[rows], signals.mean_actions(rows, step)
+            misses = residuals(y[:, -1], y[:, :-1], u if feedthrough else u[:, :-1])
+            variances[signals.steps == step] = misses.var(0)[signals.steps == step]
+    return variances + RIDGE
 
 
 def dead_time(signals: Signals) -> int:

@@ -7,6 +7,7 @@ import numpy as np
 from latent_ssm.config import Config
 from latent_ssm.data.arrays import spans_of
 from latent_ssm.data.description import Description
+from latent_ssm.data.missing import interpolated
 from latent_ssm.data.trajectories import Trajectories
 from latent_ssm.errors import ConfigError
 from latent_ssm.identification.signals import (
@@ -17,6 +18,7 @@ from latent_ssm.identification.signals import (
     memory,
     starts_at_rest,
 )
+from latent_ssm.identification.timescales import lags_to_span, stride_to_span
 from latent_ssm.model.spec import Guess, Timing
 
 HISTORIES, MOST_HISTORY = (20, 50, 100), 256
@@ -96,19 +98,23 @@ def find_structure(
     codes: np.ndarray,
     actions: np.ndarray,
     longest_window: int,
+    silence: int,
 ) -> Structure:
     """`codes` [N, Q] and `actions` [N, m] are those of `sample`, standardised."""
-    time, stride = sample.time[sample.rows], config.stride or 1
+    time, stride = sample.time[sample.rows], config.stride or stride_to_span(silence)
     dt = stride * sample.dt
     signals = Signals.on_a_grid(codes, actions, time, sample.lengths, dt)
     feedthrough, why = _feedthrough(signals)
     delay = dead_time(signals) if config.dead_time is None else round(config.dead_time / dt)
     room = int(np.clip(longest_window // stride // 3, 2, MOST_HISTORY))
     wanted = [HISTORIES[0] + delay] if delay > SHORT_DELAY else HISTORIES
-    histories = sorted({config.history or min(lags, room) for lags in wanted})
+    least = lags_to_span(silence, stride)
+    histories = sorted({config.history or min(max(lags, least), room) for lags in wanted})
     steps = np.diff(time)[np.setdiff1d(np.arange(len(time) - 1), sample.lengths.cumsum() - 1)]
     uneven = bool(steps.std() > 0.01 * sample.dt)
-    timing = Timing(dt=sample.dt, stride_dt=dt, stride=stride, lags=histories[0], uneven=uneven)
+    timing = Timing(
+        dt=sample.dt, stride_dt=dt, stride=stride, lags=histories[0], uneven=uneven, silence=silence
+    )
     sensors, integrators = _plain_sensors(sample.description), None
     if config.integrators is not None:
         if unknown := [name for name in config.integrators if name not in sensors.values()]:
@@ -129,14 +135,15 @@ def find_structure(
     ]
     feedthrough = feedthrough if config.feedthrough is None else config.feedthrough
     remembered = 2 * memory(signals, MOST_MERGED * LEAST_HORIZON)
-    merged = 1 if feedthrough else _merged(signals, min(MOST_MERGED, remembered // LEAST_HORIZON))
+    exact = feedthrough or silence  # a merged step has no input of its own, and skips readings
+    merged = 1 if exact else _merged(signals, min(MOST_MERGED, remembered // LEAST_HORIZON))
     horizon = int(np.clip(remembered, LEAST_HORIZON, merged * MOST_HORIZON)) + min(
         delay, MOST_HISTORY
     )
     # Only where episodes are few does the state at their start say much.
     spans = spans_of(sample.lengths)
     rests = len(spans) <= FEW_STRETCHES and any(
-        starts_at_rest(codes[a:b], actions[a:b]) for a, b in spans
+        starts_at_rest(interpolated(codes[a:b]), actions[a:b]) for a, b in spans
     )
     if rests:
         reason = "The readings hardly move until an input first changes."

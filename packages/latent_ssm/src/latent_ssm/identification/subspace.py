@@ -7,13 +7,16 @@ SSARX), which stays unbiased where the inputs come from feedback.
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from scipy import linalg
 
 from latent_ssm.identification.signals import RIDGE, Signals, flat
 from latent_ssm.model.fields.modal import LEAST_DAMPING
+from latent_ssm.model.gains import NoisyLinear
 from latent_ssm.model.spec import Arrays
 
 FASTEST = 3.0  # decay in a stride: a faster mode cannot be told from it
+ROUND_OFF = 1e-6  # a variance that a filter in float32 can still tell from none
 
 
 @dataclass(frozen=True)
@@ -50,7 +53,10 @@ def _logarithm(block: np.ndarray, least_decay: float | None) -> np.ndarray:
     # No ODE changes sign at each step without oscillating, so such a mode is made a fast one.
     decay = np.where((poles.imag == 0) & (poles.real < 0), FASTEST, np.minimum(decay, FASTEST))
     turn = np.where(poles.imag == 0, 0, np.angle(poles))
-    return np.asarray((vectors * (1j * turn - decay) @ np.linalg.pinv(vectors)).real)
+    rates = np.asarray((vectors * (1j * turn - decay) @ np.linalg.pinv(vectors)).real)
+    # A pair that all but does so needs states that are vast between the samples.
+    flips = (poles.real < 0).all() and np.abs(rates).max() > FASTEST * np.pi
+    return -FASTEST * np.eye(len(block)) if flips else rates
 
 
 def _modal_basis(a: np.ndarray, spread: np.ndarray) -> np.ndarray:
@@ -171,17 +177,11 @@ def _first_state(model: Linear) -> tuple[np.ndarray, np.ndarray]:
     return expected, spread[:size, :size] - expected @ spread[size:, :size] + unknown
 
 
-def kalman_gains(model: Linear, sensor_noise: np.ndarray, history: int) -> np.ndarray:
-    """[history, D, Q], for readings whose noise has the variances `sensor_noise` [Q]."""
-    (_, covariance), step, noise = _first_state(model), linalg.expm(model.a), np.diag(sensor_noise)
-    gains = []
-    for _ in range(history):
-        seen = model.c @ covariance
-        gains.append(gain := np.linalg.solve(seen @ model.c.T + noise, seen).T)
-        kept = np.eye(model.size) - gain @ model.c
-        covariance = step @ (kept @ covariance @ kept.T + gain @ noise @ gain.T) @ step.T
-        covariance += model.noise
-    return np.stack(gains)
+def with_noise(model: Linear, sensor_noise: np.ndarray) -> NoisyLinear:
+    """For readings whose noise has the variances `sensor_noise` [Q]."""
+    first, noise = _first_state(model)[1], np.diag(sensor_noise)
+    parts = linalg.expm(model.a), model.c, first, model.noise, noise
+    return NoisyLinear(*map(torch.tensor, parts))
 
 
 def misses(model: Linear, gains: np.ndarray, y: np.ndarray, u: np.ndarray) -> np.ndarray:
@@ -200,7 +200,9 @@ def misses(model: Linear, gains: np.ndarray, y: np.ndarray, u: np.ndarray) -> np
         return np.asarray((states @ model.c.T - wanted)[len(gains) :].swapaxes(0, 1))
 
 
-def calibration(model: Linear, gains: np.ndarray, feedthrough: bool, horizon: int) -> Arrays:
+def calibration(
+    model: Linear, noisy: NoisyLinear, gains: np.ndarray, feedthrough: bool, horizon: int
+) -> Arrays:
     """The tensors of a plain layout and a modal field that are this model."""
     size, order = model.size, model.size - len(model.integrators)
     rates = np.hstack([model.a, model.b[:, 1:]])
@@ -216,6 +218,8 @@ def calibration(model: Linear, gains: np.ndarray, feedthrough: bool, horizon: in
         "layout.first_state": _first_state(model)[0],
         "layout.schedule": gains,
     }
+    tensors |= {f"layout.{name}": values.numpy() for name, values in noisy._asdict().items()}
+    tensors["layout.sensor_noise"] = noisy.sensor_noise.numpy() + ROUND_OFF * np.eye(len(model.c))
     if model.integrators:
         tensors["field.integrands"] = (model.a / speeds)[order:]
     return {name: values.astype(np.float32) for name, values in tensors.items()}

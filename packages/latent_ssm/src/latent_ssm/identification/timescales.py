@@ -13,6 +13,7 @@ from latent_ssm.model.spec import Guess, Timing
 from latent_ssm.model.strides import Strides
 
 LEAST_LAGS = 4
+MOST_SILENT_LAGS = 192
 MOTION_PER_STRIDE = 0.12  # in standard deviations: slower logs are thinned until they reach it
 BEND_PER_STRIDE = 0.2  # or until the velocity changes by this share
 
@@ -79,13 +80,23 @@ def speed_of(codes: np.ndarray, time: np.ndarray, spans: np.ndarray, dt: float) 
     return Speed(rate, float(longest), bool((bends[1] < 5 * bends[0]).all()))
 
 
+def stride_to_span(silence: int) -> int:
+    """The least with which a history can reach across so many rows that lack a sensor."""
+    return max(1, -(-silence // MOST_SILENT_LAGS))
+
+
+def lags_to_span(silence: int, stride: int) -> int:
+    return 1 - (-silence // stride)
+
+
 def choose_timing(
-    config: Config, codes: np.ndarray, sample: Trajectories, longest_window: int
+    config: Config, codes: np.ndarray, sample: Trajectories, longest_window: int, silence: int = 0
 ) -> Pace:
     """`codes` [N, Q] are the first coordinates of `sample`."""
     spans, time, dt = spans_of(sample.lengths), sample.time[sample.rows], sample.dt
     rate, longest_step, noisy = speed_of(codes, time, spans, dt)
     usual = config.stride or int(np.clip(longest_step / dt, 1, max(1, longest_window // 24)))
+    usual = config.stride or max(usual, stride_to_span(silence))
     finest = min(np.diff(time[start:stop]).mean() for start, stop in spans)
     stride = usual if config.stride or usual == 1 else max(usual, round(usual * dt / finest))
     motion = rate * usual * dt
@@ -95,6 +106,7 @@ def choose_timing(
         if sample.description.has_camera
         else np.clip(2 / motion, 8, 16)
     )
+    wanted = max(wanted, lags_to_span(silence, usual))
     lags = config.history or max(LEAST_LAGS, min(round(wanted), longest_window // usual // 3))
     if lags * usual >= longest_window:
         raise ConfigError(
@@ -108,7 +120,9 @@ def choose_timing(
     if not speeds.max() * usual * dt > 1e-6:
         raise DataError("Nothing moves: within each episode, every observation is the same.")
     uneven = bool(dts.std() > 0.01 * usual * dt)
-    timing = Timing(dt=dt, stride_dt=usual * dt, stride=stride, lags=lags, uneven=uneven)
+    timing = Timing(
+        dt=dt, stride_dt=usual * dt, stride=stride, lags=lags, uneven=uneven, silence=silence
+    )
     substeps = 2 if motion > MOTION_PER_STRIDE else 1
     moves = "The fastest coordinate moves {:.2g} standard deviations in {}."
     in_a_stride = moves.format(motion, "a stride")

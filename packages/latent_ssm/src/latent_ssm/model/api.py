@@ -48,7 +48,7 @@ class LatentSSM(Network):
     def revise(self, **fields: object) -> None:
         """Change fields of the spec on which no module depends."""
         self.spec = self.spec.model_copy(update=fields)
-        self.description = self.spec.description
+        self.description, self.timing = self.spec.description, self.spec.timing
 
     @property
     def config(self) -> Config:
@@ -87,7 +87,8 @@ class LatentSSM(Network):
     def encode(self, observations: Values, actions: Values = None, times: Values = None) -> Values:
         """The state [B, D] at the last of the observations [B, n, ...], with n = `history`.
 
-        `actions` [B, n - 1, m] act between them. Of a longer history, the end is used.
+        `actions` [B, n - 1, m] act between them. Of a longer history, the end is used. A missing
+        reading of a sensor is NaN.
         """
         streams = arguments.observation_tensors(self.description, observations, ("B", "n"))
         (batch, count), timing = streams[0].shape[:2], self.timing
@@ -100,11 +101,14 @@ class LatentSSM(Network):
         if count < due:
             raise DataError(f"observations has {count} steps of history; this model needs {due}.")
         vectors = arguments.action_tensor(self.description.actions, actions, (batch, count - 1))
+        streams = [values[:, -self.history :].to(self.device) for values in streams]
+        gaps = arguments.lacks_readings(self.description, streams, self.longest_silence > 0)
         with self._serving(observations):
             state = self.infer(
-                [values[:, -self.history :].to(self.device) for values in streams],
+                streams,
                 self._held(vectors[:, 1 - self.history :]),
                 dts[:, 1 - self.history :].to(self.device),
+                gaps,
             )
         return _like(observations, state)
 

@@ -28,12 +28,14 @@ def check_shape(name: str, found: tuple[int, ...], expected: Shape) -> None:
         )
 
 
-def as_tensor(name: str, values: Values, shape: Shape | None = None) -> Tensor:
+def as_tensor(
+    name: str, values: Values, shape: Shape | None = None, sensors: bool = False
+) -> Tensor:
     """Finite numbers of the given shape. A tensor keeps its device and its gradient."""
     array = as_numbers(name, values)
     if shape is not None:
         check_shape(name, array.shape, shape)
-    check_finite(name, array)
+    check_finite(name, array, sensors)
     return values if isinstance(values, Tensor) else torch.from_numpy(np.array(array))
 
 
@@ -49,7 +51,7 @@ def observation_tensors(
     tensors = []
     for stream in description.streams:
         where = f"{name}[{stream.name!r}]" if description.named else name
-        values = as_tensor(where, observations[stream.name])
+        values = as_tensor(where, observations[stream.name], sensors=stream.kind == "vector")
         if stream.kind == "image":
             if not stream.value_range:
                 check_pixels(where, as_numbers(where, values))
@@ -62,6 +64,24 @@ def observation_tensors(
         leading = tuple(values.shape[: len(leading)])
         tensors.append(typed_for(stream, values))
     return tensors
+
+
+def lacks_readings(description: Description, histories: list[Tensor], allowed: bool) -> bool:
+    """Whether any is missing from `histories` [B, n, ...], in which each sensor must have one."""
+    lacks = False
+    for stream, values in zip(description.streams, histories, strict=True):
+        if stream.kind == "vector" and (missing := values.isnan()).any():
+            lacks, unread = True, missing.all(1) if allowed else missing.any(1)
+            for row, column in unread.nonzero()[:1].tolist():
+                where = f"the last {values.shape[1]} observations of history {row}"
+                raise DataError(
+                    f"{stream.column_names[column]!r} is NaN in all of {where}; a state needs a "
+                    "reading of each sensor. A StateEstimator bridges longer gaps."
+                    if allowed
+                    else f"{stream.column_names[column]!r} is NaN in {where}, and this model's "
+                    "encoder needs every reading."
+                )
+    return lacks
 
 
 def typed_for(stream: Stream, values: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from latent_ssm.data.description import Stream
+from latent_ssm.model.gaps import variance_of_known
 
 
 class Standardise(nn.Module):
@@ -28,9 +29,9 @@ class Standardise(nn.Module):
         """`rows` is [N, size]. A constant column keeps a scale of one."""
         if rows.numel():
             exact = rows.cpu().double()
-            spread = exact.std(0, correction=0)
-            self.mean.copy_(exact.mean(0))
-            round_off = max(torch.finfo(rows.dtype).eps, 1e-13) * exact.abs().amax(0)
+            spread = variance_of_known(exact).sqrt()
+            self.mean.copy_(exact.nanmean(0).nan_to_num())
+            round_off = max(torch.finfo(rows.dtype).eps, 1e-13) * exact.nan_to_num().abs().amax(0)
             self.scale.copy_(torch.where(spread > round_off, spread, 1.0))
 
     def forward(self, values: Tensor) -> Tensor:
@@ -73,7 +74,7 @@ class Columns(nn.Module):
         return torch.cat([values[..., self.plain], phase.cos(), phase.sin()], -1)
 
     def fit(self, rows: Tensor) -> None:
-        self.centre.copy_(math.pi * ((rows[:, self.angles] * self.radians).amin(0) > -0.1))
+        self.centre.copy_(math.pi * ~(rows[:, self.angles] * self.radians <= -0.1).any(0))
         self.standardise.fit(self._unwrapped(rows))
 
     def forward(self, values: Tensor) -> Tensor:

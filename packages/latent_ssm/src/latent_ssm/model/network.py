@@ -14,6 +14,7 @@ from latent_ssm.model.decoders.scene import Scene
 from latent_ssm.model.decoders.sensors import SensorDecoder
 from latent_ssm.model.encoders.base import ENCODERS, Encoder
 from latent_ssm.model.fields.base import FIELDS
+from latent_ssm.model.gaps import latest
 from latent_ssm.model.layers import no_limits
 from latent_ssm.model.layouts.base import LAYOUTS, Step
 from latent_ssm.model.solvers import FIXED_STEP, Flow, integrate
@@ -109,6 +110,13 @@ class Network(nn.Module):
         return [i for i, number in self._encoder_of.items() if self.encoders[number].learned]
 
     @property
+    def longest_silence(self) -> int:
+        """The rows in a row that a sensor may lack. A learned encoder needs every reading."""
+        streams = self.description.streams
+        learned = any(streams[index].kind == "vector" for index in self.learned_streams)
+        return 0 if learned else self.timing.history - 1
+
+    @property
     def can_decode(self) -> bool:
         return len(self.decoders) == len(self.description.streams)
 
@@ -167,10 +175,14 @@ class Network(nn.Module):
         prepared = self.prepare([values.flatten(0, 1) for values in observations])
         return self.embed_prepared([p.unflatten(0, observations[0].shape[:2]) for p in prepared])
 
-    def observe(self, codes: Tensor, actions: Tensor, dts: Tensor) -> Tensor:
-        """The state [B, D] from `code_lags` coordinates, and the steps that led up to them."""
-        standard = self.actions(actions)
-        return self.layout.state(codes, standard, dts, self.stepper(standard, dts))
+    def observe(self, codes: Tensor, actions: Tensor, dts: Tensor, gaps: bool = False) -> Tensor:
+        """The state [B, D] from `code_lags` coordinates, and the steps that led up to them.
+
+        They may be NaN if the training data lacked readings, or if we are told of `gaps`.
+        """
+        standard, layout = self.actions(actions), self.layout
+        read = layout.state_across_gaps if gaps or self.timing.silence else layout.state
+        return read(codes, standard, dts, self.stepper(standard, dts))
 
     def stepper(self, actions: Tensor, dts: Tensor) -> Step:
         """The steps of a history, whose `actions` [B, n - 1, m] are standardised."""
@@ -178,21 +190,26 @@ class Network(nn.Module):
         return lambda state, k: flows[k](state.T, self.field.drive(actions[:, k])).T
 
     def observe_along(
-        self, codes: Tensor, actions: Tensor, dts: Tensor, times: slice = slice(None)
+        self,
+        codes: Tensor,
+        actions: Tensor,
+        dts: Tensor,
+        times: slice = slice(None),
+        gaps: bool = False,
     ) -> Tensor:
         """The states [B, T, D] of a longer window, at `times` from its first history's end on.
 
         For L observations, `codes` is [B, L - span + 1, Q] and the steps are [B, L - 1, ...].
         """
         sizes = (self.code_lags, self.timing.lags - 1, self.timing.lags - 1)
-        windows = [
+        seen, held, spans = (
             values.unfold(1, size, 1)[:, times].movedim(-1, 2).flatten(0, 1)
             for values, size in zip((codes, actions, dts), sizes, strict=True)
-        ]
-        return self.observe(*windows).unflatten(0, (len(codes), -1))
+        )
+        return self.observe(seen, held, spans, gaps).unflatten(0, (len(codes), -1))
 
     def thin(
-        self, streams: Sequence[Tensor], actions: Tensor, dts: Tensor
+        self, streams: Sequence[Tensor], actions: Tensor, dts: Tensor, gaps: bool = False
     ) -> tuple[Sequence[Tensor], Tensor, Tensor]:
         """A whole history, [B, n, ...], [B, n - 1, m] and seconds [B, n - 1], at its strides."""
         timing = self.timing
@@ -203,12 +220,16 @@ class Network(nn.Module):
         rows = dts.shape[1] - stride * back  # [B, lags]
         batch = torch.arange(dts.shape[0], device=dts.device)[:, None]
         steps = merge_steps(actions, dts, rows[:, :-1], rows[:, 1:])
+        if gaps or timing.silence:
+            streams = [latest(x, stride[..., None]) if x.ndim == 3 else x for x in streams]
         return [values[batch, rows] for values in streams], *steps
 
-    def infer(self, observations: Sequence[Tensor], actions: Tensor, dts: Tensor) -> Tensor:
+    def infer(
+        self, observations: Sequence[Tensor], actions: Tensor, dts: Tensor, gaps: bool = False
+    ) -> Tensor:
         """The state [B, D] from a whole history."""
-        observations, actions, dts = self.thin(observations, actions, dts)
-        return self.observe(self.embed(observations), actions, dts)
+        observations, actions, dts = self.thin(observations, actions, dts, gaps)
+        return self.observe(self.embed(observations), actions, dts, gaps)
 
     def drive(self, actions: Tensor) -> Tensor:
         return self.field.drive(self.actions(actions))

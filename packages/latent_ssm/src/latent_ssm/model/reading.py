@@ -40,7 +40,8 @@ def read_rows(data: Trajectories) -> Iterator[list[Tensor]]:
     for block in data.blocks():
         arrays = [data.streams[stream.name][block] for stream in streams]
         for array in arrays:
-            check_finite(f"The block of observations from row {block.start}", array)
+            where = f"The block of observations from row {block.start}"
+            check_finite(where, array, sensors=array.ndim == 2)
         for start in range(0, len(arrays[0]), count):
             parts = (torch.tensor(array[start : start + count]) for array in arrays)
             yield list(map(typed_for, streams, parts))

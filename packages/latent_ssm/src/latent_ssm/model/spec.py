@@ -40,6 +40,7 @@ class Timing(Settings):
     stride: int = Field(ge=1, le=100_000)  # observations in a stride of the fastest recording
     lags: Size
     uneven: bool
+    silence: int = Field(default=0, ge=0)  # rows in a row that a sensor could lack in training
 
     @property
     def history(self) -> int:

@@ -102,7 +102,9 @@ def shuffled_inputs(seconds: np.ndarray, check: InputCheck) -> Figure:
 def simulation(trace: Trace, channel: int, part: slice) -> Figure:
     figure = Figure(TALL, layout="constrained")
     top, bottom = figure.subplots(2, sharex=True, height_ratios=(3, 1.2))
-    time, measured = trace.time[part], trace.measured[part, channel]
+    time, read = trace.time[part], ~np.isnan(trace.measured[part, channel])
+    measured, dots = trace.measured[part, channel][read], {"ls": "", "marker": ".", "ms": 3}
+    style = dots if read.mean() < 0.5 else {}  # a line would show readings that were never taken
     if trace.half_widths is not None:
         mean, half = trace.simulated[part, channel], trace.half_widths[part, channel]
         shade = {"color": BAND, "lw": 0, "rasterized": len(time) > 1000}
@@ -110,12 +112,14 @@ def simulation(trace: Trace, channel: int, part: slice) -> Figure:
         bottom.fill_between(time, -half, half, **shade)
     if trace.linear is not None:
         top.plot(time, trace.linear[part, channel], color=BASELINE, lw=0.7, label="linear")
-    top.plot(time, measured, color=TRUE, lw=1.6, label="measured")
+    top.plot(time[read], measured, color=TRUE, lw=1.6, label="measured", **style)
     top.plot(time, trace.simulated[part, channel], color="#3d9be9", lw=0.9, label="model")
-    if reach := np.ptp(measured):  # a simulation that runs away must not flatten the rest
+    if read.any() and (
+        reach := np.ptp(measured)
+    ):  # a simulation that runs away must not flatten the rest
         low, high = top.get_ylim()
         top.set_ylim(max(low, measured.min() - reach), min(high, measured.max() + reach))
-    bottom.plot(time, trace.residuals[part, channel], color=MODEL, lw=0.7)
+    bottom.plot(time[read], trace.residuals[part, channel][read], color=MODEL, lw=0.7, **style)
     bottom.set(xlabel="time (s)", ylabel="residual")
     top.margins(x=0)
     bottom.margins(x=0)

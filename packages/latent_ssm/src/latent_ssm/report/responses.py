@@ -53,6 +53,16 @@ def zeros(system: LinearModel) -> np.ndarray:
     return np.asarray(found[np.isfinite(found)])
 
 
+def _centred(values: np.ndarray, period: float | None) -> np.ndarray:
+    """Unwrapped. A missing reading counts as the mean and the others for more, so that what the
+    inputs explain keeps its size."""
+    known, centred = ~np.isnan(values), np.zeros(len(values))
+    if known.any():
+        readings = np.unwrap(values[known], period=period) if period else values[known]
+        centred[known] = (readings - readings.mean(dtype=float)) / known.mean()
+    return centred
+
+
 def estimate_spectra(data: Trajectories) -> Spectra | None:
     """Welch's estimate from all inputs together. None if the data is too short or too uneven."""
     longest, inputs = int(data.lengths.max()) - 1, data.description.actions.size
@@ -63,7 +73,7 @@ def estimate_spectra(data: Trajectories) -> Spectra | None:
     pieces = []
     for start, stop in data.spans[data.lengths > length].tolist():
         y = np.hstack([values[start : stop - 1] for values in data.streams.values()]).T
-        columns = [np.unwrap(x, period=p) if p else x for x, p in zip(y, periods, strict=True)]
+        columns = [_centred(x, period) for x, period in zip(y, periods, strict=True)]
         both = np.vstack([data.actions[start : stop - 1].T, *columns], dtype=float)
         pieces.append(sliding_window_view(both, length, 1)[:, :: length // 4])
     segments = signal.detrend(np.concatenate(pieces, 1), type="constant")

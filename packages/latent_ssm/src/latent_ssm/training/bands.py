@@ -17,6 +17,7 @@ MOST_STRIDES, MOST_STEPS = 128, 1024  # of a forecast
 MOST_VALUES = 1 << 23
 BEYOND_CHANCE = 1.5  # standard errors
 RUN_AWAY = 1e30
+FEWEST_ERRORS = 50
 
 
 class Errors(NamedTuple):
@@ -89,6 +90,21 @@ def _errors(model: LatentSSM, pool: Pool, steps: np.ndarray | None = None) -> Er
     return Errors(sizes, steps, dts.cumsum(1).mean(0)[picks - 1].double().numpy(), independent)
 
 
+def _of_readings(misses: np.ndarray, known: np.ndarray) -> np.ndarray:
+    """`misses` [W, HORIZONS, n], with those that are `known` drawn again in place of the rest.
+
+    Where a horizon has few of a sensor's readings, the nearest horizons lend theirs.
+    """
+    drawn, rng = misses.copy(), np.random.default_rng(0)
+    for horizon, column in np.argwhere(~known.all(0)):
+        nearest = np.argsort(np.abs(np.arange(misses.shape[1]) - horizon - 0.1))
+        enough = np.searchsorted(known[:, nearest, column].sum(0).cumsum(), FEWEST_ERRORS)
+        lenders = nearest[: enough + 1]
+        found = misses[:, lenders, column][known[:, lenders, column]]
+        drawn[:, horizon, column] = np.resize(rng.permutation(found), len(misses))
+    return drawn
+
+
 def _sizes(
     model: LatentSSM, pool: Pool, rows: Tensor, states: Tensor, codes: Tensor
 ) -> dict[str, np.ndarray]:
@@ -99,7 +115,10 @@ def _sizes(
         stream = model.description.streams[index]
         true = np.concatenate([data.streams[stream.name][block] for block in data.blocks()])
         miss = model.restore(codes, index).cpu().numpy() - true[rows.numpy()]
-        misses[str(index)] = miss, list(stream.column_periods)
+        misses[str(index)] = (
+            _of_readings(miss, ~np.isnan(true[rows.numpy()])),
+            list(stream.column_periods),
+        )
     for index in model.decodable("image"):
         assert pool.codes is not None
         encoded = pool.codes[rows - (model.span - 1) * pool.strides.cpu()[rows]]

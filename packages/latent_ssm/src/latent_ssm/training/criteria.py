@@ -8,6 +8,8 @@ import math
 import torch
 from torch import Tensor
 
+from latent_ssm.model.gaps import mean_of_known
+
 
 def variance(states: Tensor, enough: float = math.inf, epsilon: float = 1e-4) -> Tensor:
     """Equations 8 and 9: the mean reciprocal of each dimension's spread over the batch.
@@ -51,6 +53,12 @@ def log_error(predicted: Tensor, encoded: Tensor) -> Tensor:
     the rest. Errors above one count logarithmically, so that neither does a diverged forecast.
     """
     return ((predicted - encoded).abs().log1p().mean(0) + 1e-5).log().mean()
+
+
+def log_error_of_known(predicted: Tensor, encoded: Tensor, spread: Tensor) -> Tensor:
+    """The same where `encoded` holds NaN. Few readings are left at a time, so all times are one."""
+    misses = ((predicted - encoded.nan_to_num()) / spread).abs().log1p()
+    return (mean_of_known(misses, ~encoded.isnan(), (0, 1)) + 1e-5).log().mean()
 
 
 def whitening(codes: Tensor) -> Tensor:

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from latent_ssm.config import Config, Stage
-from latent_ssm.data import splits
+from latent_ssm.data import missing, splits
 from latent_ssm.data.trajectories import Trajectories
 from latent_ssm.errors import DataError
 from latent_ssm.identification.timescales import LEAST_LAGS
 from latent_ssm.model.api import LatentSSM
+from latent_ssm.model.encoders.base import ENCODERS
 from latent_ssm.model.reading import sample_stretches
 from latent_ssm.training import parallel
 from latent_ssm.training.pool import Batch, Pool, pool_capacity
@@ -26,6 +27,15 @@ class Split(NamedTuple):
     validation: Trajectories
 
 
+def unbroken(data: Trajectories, config: Config, history: int = 0) -> Trajectories:
+    """`data` cut at gaps in time, and wherever a history could hold no reading of a sensor."""
+    if silence := missing.usual_silence(data):
+        history = history or (config.history or 0) * (config.stride or 1)
+        joint = config.encoder in ENCODERS and ENCODERS[config.encoder].joint  # it needs them all
+        data = missing.without_silences(data, 0 if joint else history - 1 if history else silence)
+    return splits.split_at_gaps(data)
+
+
 def split(data: Trajectories, config: Config, history: int = 0) -> Split:
     """Each stretch of both parts is longer than `history`, or than the least that may be chosen."""
     if not isinstance(data, Trajectories):
@@ -33,7 +43,7 @@ def split(data: Trajectories, config: Config, history: int = 0) -> Split:
             f"data is a {type(data).__name__}; expected Trajectories, from load or from_arrays."
         )
     least = max(3, (history or (config.history or LEAST_LAGS) * (config.stride or 1)) + 1)
-    whole = splits.split_at_gaps(data)
+    whole = unbroken(data, config, history)
     if len(whole) and whole.lengths.max() >= least:
         training, validation = splits.split(whole, config.validation_fraction, least)
         if len(training) and len(validation):

@@ -10,6 +10,7 @@ from latent_ssm.data.trajectories import Trajectories
 from latent_ssm.errors import TrainingError
 from latent_ssm.model.api import LatentSSM
 from latent_ssm.model.excerpt import take_excerpt
+from latent_ssm.model.gaps import variance_of_known
 from latent_ssm.model.reading import action_vectors
 from latent_ssm.model.readout import Readout
 from latent_ssm.training.bands import calibrate_bands
@@ -56,7 +57,8 @@ def finish(model: LatentSSM, training: Feed, validation: Feed, readout_steps: in
         model.action_low.copy_(applied.amin(0).minimum(model.action_low.cpu()))
         model.action_high.copy_(applied.amax(0).maximum(model.action_high.cpu()))
     model.layout.settle(states.to(model.device), model.actions(actions.to(model.device)))
-    model.code_range.copy_(torch.stack(codes.aminmax(dim=0)))
+    ends = codes.nan_to_num(torch.inf).amin(0), codes.nan_to_num(-torch.inf).amax(0)
+    model.code_range.copy_(torch.stack(ends))
     model.bounds.copy_(_bounds(model, states).clamp(*model.sensor_limits()))
     choose_scenes(model, validation.data)
     kept = slice(None, None, -(-len(states) // KEPT_STATES))
@@ -98,7 +100,7 @@ def _bounds(model: LatentSSM, states: Tensor) -> Tensor:
 
 
 def _refuse_collapse(states: Tensor, codes: Tensor) -> None:
-    spread = float(codes.flatten(0, 1).std(0, correction=0).max())
+    spread = float(variance_of_known(codes.flatten(0, 1)).max().sqrt())
     if not (states.isfinite().all() and spread > COLLAPSED):
         raise TrainingError(
             f"The model collapsed: it gives nearly the same state (spread {spread:.1g}) for every "

@@ -7,6 +7,7 @@ import numpy as np
 from latent_ssm.config import TRAINING_KEYS, Config, Stage
 from latent_ssm.data import splits
 from latent_ssm.data.matching import match
+from latent_ssm.data.missing import incomplete_sensors
 from latent_ssm.data.trajectories import Trajectories
 from latent_ssm.errors import ConfigError
 from latent_ssm.model.api import LatentSSM
@@ -81,6 +82,8 @@ def fit_in(
     stages = model.spec.stages if config.stages == model.config.stages else config.stages
     trained = model.spec.trained_parts | splits.trained_parts(data, parts.training)
     model.revise(config=config, stages=stages, trained_parts=trained)
+    if not model.timing.silence and any(next(incomplete_sensors(x), None) for x in parts):
+        model.revise(timing=model.timing.model_copy(update={"silence": model.longest_silence}))
     model.to(pick_device(config.device, model.spec.needs_float64)).learning()
     session.reporter.say(
         f"Training on {model.device} with {parts.training.steps:,} steps, and "

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call, vjp, vmap
 
+from latent_ssm.model.gaps import bridged
 from latent_ssm.model.layers import Caller
 from latent_ssm.model.layouts.plain import PlainLayout
 from latent_ssm.model.network import Network
@@ -53,6 +54,25 @@ class Simulation:
         self.horizon = self.dts.shape[1] + 1 - self.lags - unscored
         self.targets = self.codes[:, model.code_lags :][:, : self.horizon]
         self.stops = model.code_stops().to(model.device)
+        self.known, self.block = ~self.targets.isnan(), 1
+        self.counts: Tensor | None = None  # [B, H, Q]: how much each error counts, if not all alike
+        if not self.known.all():
+            # Leads are taken in blocks that hold about a reading for each window.
+            share = float(1 - self.codes[:, : model.code_lags].isnan().float().mean((0, 1)).max())
+            self.block = round(1 / max(share, 1 / self.horizon))
+            self.counts = self.known * self._in_blocks(self.known.float()).clamp(min=1e-9).rsqrt()
+            self.targets = self.targets.nan_to_num()
+
+    def _in_blocks(self, values: Tensor) -> Tensor:
+        """[H, Q]: the mean of `values` [B, H, Q] over the windows, and over each block of leads."""
+        if self.block == 1:
+            return values.mean(0)
+        blocks = values.mean(0).tensor_split(self.horizon // self.block)
+        return torch.cat([block.mean(0).expand_as(block) for block in blocks])
+
+    def mean_squares(self, errors: Tensor) -> Tensor:
+        """[H, Q], of the readings that there are."""
+        return self._in_blocks(errors.square())
 
     def _call(self, weights: Tensor, function: Callable[..., Result], *arguments: Tensor) -> Result:
         parts = weights.split([shape.numel() for shape in self.shapes.values()])
@@ -77,6 +97,8 @@ class Simulation:
         if self.stops.isfinite().any():  # a saturated sensor only says that the truth is beyond
             errors = torch.where(self.targets <= self.stops[0] + 1e-5, errors.relu(), errors)
             errors = torch.where(self.targets >= self.stops[1] - 1e-5, -(-errors).relu(), errors)
+        if self.counts is not None:
+            errors = torch.where(self.known, errors * self.counts, 0)
         return states[:, : self.horizon], errors
 
     def _step(self, shared: Tensor | None, states: Tensor, actions: Tensor, dts: Tensor) -> Tensor:
@@ -135,19 +157,26 @@ class Simulation:
 
             return self._rows(weights, first, (codes, actions, dts), adjoint)
 
-        def cell(
-            states: Tensor, codes: Tensor, shown: Tensor, actions: Tensor, dts: Tensor
-        ) -> Tensor:
-            return step(layout.correct(states, codes, shown, layout.gains()), actions, dts)
+        known = ~codes.isnan()
+        # The part of the gains that no weight changes, if readings are missing.
+        untuned = layout.gains(known if model.timing.silence else None)
+        untuned, codes = untuned - layout.gains() * known[:, :, None], bridged(codes)
+
+        def cell(states: Tensor, *given: Tensor) -> Tensor:
+            codes, known, untuned, shown, actions, dts = given
+            gains = untuned + layout.gains() * known[..., None, :]
+            return step(layout.correct(states, codes, shown, gains), actions, dts)
 
         # A filter is a recursion too, and is far quicker to differentiate as one.
         past = model.actions(actions[:, :-1])
 
         def priors() -> list[Tensor]:
-            return layout.filtered(codes, past, dts[:, :-1], model.stepper(past, dts[:, :-1]))[:-1]
+            gains = untuned + layout.gains() * known[:, :, None]
+            return layout.filtered(codes, past, model.stepper(past, dts[:, :-1]), gains)[:-1]
 
         states = torch.stack(self._call(weights, priors), 1)
-        arguments = states, codes, torch.cat([past, past[:, -1:]], 1), actions, dts
+        shown = torch.cat([past, past[:, -1:]], 1)
+        arguments = states, codes, known, untuned, shown, actions, dts
         no_probes = adjoint.new_empty(*adjoint.shape[:2], self.lags, 0)
         return self._back_through(weights, cell, arguments, adjoint, no_probes)[0]
 
@@ -168,6 +197,7 @@ class Simulation:
             signs = torch.randint(2, (count, -(-rows // count), *scales.shape), generator=generator)
             probes = (2 * signs - 1) / signs.shape[1] ** 0.5
         probes = probes.to(scales) * scales / count**0.5
+        probes = probes if self.counts is None else probes * self.counts[:count, None]
         following = (
             torch.cat([x[:count, self.lags :], x[:count, -1:]], 1) for x in (self.actions, self.dts)
         )

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from latent_ssm.data.missing import interpolated
 from latent_ssm.model.api import LatentSSM
 from latent_ssm.model.effects import Fault, InputEffect, Status
 from latent_ssm.training.excitation import Log, find_faults
@@ -36,7 +37,8 @@ def judge_inputs(model: LatentSSM, training: Pool) -> None:
     """Store the answer in a model that was just fitted, and whose samples are new."""
     assert training.codes is not None
     data, lag = training.data, (model.span - 1) * model.timing.stride
-    readings = training.codes.roll(lag, 0).cpu().double().numpy()  # each at its last observation
+    codes = training.codes.roll(lag, 0)  # each at its last observation
+    readings = interpolated(codes.cpu().double().numpy())
     inputs = data.actions[data.rows].reshape(len(readings), data.description.actions.width)
     _judge(model, Log(readings, inputs.astype(float), data.lengths))
 
@@ -67,18 +69,20 @@ def _on_held_out(model: LatentSSM) -> Iterator[tuple[Status, float]]:
     others = samples["actions"][drawn].to(recorded)
     spread = model.output(samples["states"].to(model.device)).std(0).clamp(min=1e-3)
 
+    known, true = ~true.isnan(), true.nan_to_num()
+
     def misses(masks: Tensor) -> Tensor:
         """[n, W, H, Q], with the columns of each of `masks` [n, m] altered."""
         given = torch.where(masks.to(model.device)[:, None, None], others, recorded).flatten(0, 1)
         count = len(masks)
         paths = model.unroll(states.repeat(count, 1), given, dts[:, ahead].repeat(count, 1))
         errors = (model.output_along(paths, given).unflatten(0, (count, -1)) - true) / spread
-        return errors.nan_to_num(3).clamp(-3, 3).cpu()
+        return (errors.nan_to_num(3).clamp(-3, 3) * known).cpu()
 
     def so_far(errors: Tensor) -> Tensor:
         """On an unstable machine only the early steps tell, and on a slow one only the late."""
-        steps = torch.arange(1, errors.shape[1] + 1)[:, None]
-        return (errors.abs().mean(0).cumsum(0) / steps)[min(3, len(steps) - 1) :]
+        counts = known.sum(0).cumsum(0).clamp(min=1).cpu()
+        return (errors.abs().sum(0).cumsum(0) / counts)[min(3, len(counts) - 1) :]
 
     masks = (torch.ones(1, inputs.size) if inputs.discrete else torch.eye(inputs.size)).bool()
     (right,), applied = misses(~masks.new_ones(1, inputs.size)), recorded.cpu()

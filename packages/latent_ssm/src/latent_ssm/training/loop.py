@@ -183,8 +183,8 @@ class Trainer:
             )
         elif not judged or (stage.horizon and self._validation_is_short(optimiser)):
             self.best = self._weights()
-        elif score <= at.best:
-            at.best, self.best = score, self._weights()
+        elif score <= optimiser.slack * at.best:
+            at.best, self.best = min(score, at.best), self._weights()
         point = {
             "stage": stage.name,
             "step": at.step,

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from latent_ssm.model.api import LatentSSM
 from latent_ssm.model.encoders.base import Anchors
+from latent_ssm.model.gaps import variance_of_known
 from latent_ssm.training import criteria
 from latent_ssm.training.parallel import joined
 from latent_ssm.training.pool import Batch
@@ -33,6 +34,7 @@ class Pass:
     ) -> None:
         self.model, self.batch, self.substeps = model, batch, substeps
         self.anchors, self.heads = anchors, heads
+        self.gaps = bool(model.timing.silence)  # whether codes may be NaN
         self.now = model.timing.lags - 1  # the last observation of the history
         self.unit = model.layout.spread  # so that the weights mean the same for every encoder
 
@@ -49,7 +51,8 @@ class Pass:
     @cached_property
     def spread(self) -> Tensor:
         """[Q]. Errors are in these units, so that shrinking the coordinates gains nothing."""
-        return (self.codes.flatten(0, 1).var(0) + 1e-6).sqrt()
+        rows = self.codes.flatten(0, 1)
+        return ((variance_of_known(rows) if self.gaps else rows.var(0)) + 1e-6).sqrt()
 
     def own_states(self, times: slice) -> Tensor:
         """The encoded states [B, T, D] at some of the H + 1 times from the history's end on."""
@@ -124,6 +127,8 @@ def loss(needs: Need) -> Callable[[Function], Function]:
 def forecast(seen: Pass) -> Tensor:
     predicted = joined(seen.own_predicted_codes)
     true = seen.codes[:, -predicted.shape[1] :]
+    if seen.gaps:
+        return criteria.log_error_of_known(predicted, true, seen.spread)
     return criteria.log_error(predicted / seen.spread, true / seen.spread)
 
 

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from latent_ssm.config import Stage
 from latent_ssm.model.api import LatentSSM
 from latent_ssm.model.encoders.base import Anchors
+from latent_ssm.model.gaps import last_readings, mean_of_known
 from latent_ssm.model.layers import Corrected
 from latent_ssm.training.losses import LOSSES, Pass
 from latent_ssm.training.pool import Batch
@@ -78,6 +79,7 @@ class Objective(nn.Module):
             return float(nn.functional.mse_loss(*seen.own_reconstruction))
         codes, predicted = seen.own_codes, seen.own_predicted_codes
         horizon = predicted.shape[1]
-        future, held = codes[:, -horizon:], codes[:, -horizon - 1 : -horizon]
-        wrong, still = ((x - future).abs().log1p().mean((0, 1)) for x in (predicted, held))
+        future, held = codes[:, -horizon:], last_readings(codes[:, :-horizon])
+        sizes = ((x - future).abs().log1p() for x in (predicted, held))
+        wrong, still = (mean_of_known(size, ~future.isnan(), (0, 1)) for size in sizes)
         return float(((wrong + 1e-6) / (still + 1e-6)).log().mean().exp())

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from latent_ssm.data.trajectories import Trajectories
+from latent_ssm.model.gaps import latest
 from latent_ssm.model.network import Network
 from latent_ssm.model.reading import map_rows, read_rows
 from latent_ssm.model.strides import Strides
@@ -38,6 +39,10 @@ class Pool(Strides):
         cached = map_rows(data, partial(_cacheable, model, for_decoder))
         self.prepared, self.targets = cached[: len(model.encoders)], cached[len(model.encoders) :]
         self.codes: Tensor | None = None
+        if model.timing.silence and model.timing.stride > 1:
+            rows = torch.from_numpy(data.rows - data.spans[:, 0].repeat(data.lengths))
+            reach = self.strides.minimum(rows.to(self.device) + 1)[:, None]  # within its stretch
+            self.prepared = [latest(x[None], reach)[0] if x.ndim == 2 else x for x in self.prepared]
 
     @torch.no_grad()
     def freeze(self) -> None:

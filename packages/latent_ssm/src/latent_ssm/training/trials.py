@@ -13,7 +13,6 @@ from torch import nn
 
 from latent_ssm.config import Config
 from latent_ssm.data.matching import match
-from latent_ssm.data.splits import split_at_gaps
 from latent_ssm.data.trajectories import Trajectories
 from latent_ssm.identification.race import Outcome
 from latent_ssm.identification.run import choose_spec
@@ -25,7 +24,7 @@ from latent_ssm.model.devices import pick_device, seeded
 from latent_ssm.model.reading import action_vectors
 from latent_ssm.model.spec import Spec
 from latent_ssm.training import parallel
-from latent_ssm.training.feed import Split, feeds_for, longest_window, split
+from latent_ssm.training.feed import Split, feeds_for, longest_window, split, unbroken
 from latent_ssm.training.loop import Trainer
 from latent_ssm.training.pretraining import pretrain
 from latent_ssm.training.progress import Reporter
@@ -54,10 +53,8 @@ def _folds(whole: Trajectories) -> list[Split]:
 
 
 @torch.no_grad()
-def _forecast_misses(
-    model: LatentSSM, held: Trajectories, firsts: np.ndarray, lead: int
-) -> np.ndarray:
-    """[B, H, Q]: the errors of what `predict` gives on held-out rows, the same for any model.
+def _held_out_error(model: LatentSSM, held: Trajectories, firsts: np.ndarray, lead: int) -> float:
+    """The error of what `predict` gives on held-out rows, the same for any model.
 
     A history may reach back into training rows, as far as `firsts`, the sorted rows at which
     stretches begin. So a short block is scored whole.
@@ -73,16 +70,17 @@ def _forecast_misses(
     actions = action_vectors(data, rows[:, :-1]).to(model.action_low)
     dts = torch.from_numpy(np.diff(data.time[rows])).float().to(model.device)
     first, now = lead - model.history, lead - 1
-    state = model.infer(
-        [x[:, first:lead] for x in readings], actions[:, first:now], dts[:, first:now]
-    )
+    codes, history = model.embed(readings), [x[:, first:lead] for x in readings]
+    gaps = bool(codes.isnan().any())
+    state = model.infer(history, actions[:, first:now], dts[:, first:now], gaps)
     counts = [model.substeps_for(seconds) for seconds in dts[:, now:].amax(0).tolist()]
     states = model.unroll(state, actions[:, now:], dts[:, now:], counts)
     forecast = model.output_along(states, actions[:, now:]).clamp(
         *model.code_stops().to(model.device)
     )
-    misses = (forecast - model.embed(readings)[:, lead:]).cpu().numpy()
-    return misses[:, : max(1, len(counts) - 1)]  # the last reading lacks its input
+    scored = max(1, len(counts) - 1)  # the last reading lacks its input
+    true = codes[:, lead:][:, :scored].cpu().numpy()
+    return forecast_error(forecast[:, :scored].cpu().numpy() - true, ~np.isnan(true))
 
 
 @dataclass(frozen=True)
@@ -121,10 +119,8 @@ class BriefFits:
         for given in self.splits:
             parts = Split(*(match(spec.description, part) for part in given))
             model = self._fitted(spec, parts, share / self.folds, most_steps)
-            misses = _forecast_misses(
-                model, parts.validation, self.firsts, max(lead, model.history)
-            )
-            errors.append(forecast_error(misses))
+            rows = max(lead, model.history)
+            errors.append(_held_out_error(model, parts.validation, self.firsts, rows))
         if self.folds == 1:
             weights = {name: values.cpu().numpy() for name, values in model.state_dict().items()}
             spec = spec.model_copy(update={"calibration": weights})
@@ -156,7 +152,7 @@ def identify_in(
 ) -> Spec:
     parts, own = split(data, config), encoders_by_stream(encoder, data.description)
     named = {data.description.streams[index].name: module for index, module in own.items()}
-    window, judged, whole = min(map(longest_window, parts)), [parts], split_at_gaps(data)
+    window, judged, whole = min(map(longest_window, parts)), [parts], unbroken(data, config)
     # Separate episodes say more than one block of their length.
     if parts.validation.steps * min(2, len(parts.validation) ** 0.5) < LEAST_HELD_OUT:
         folds = _folds(whole.select(whole.spans[whole.lengths >= window]))

@@ -1,18 +1,19 @@
 """Put signals with their own time stamps on one set of times, inventing no reading."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from typing import NamedTuple
 
 import numpy as np
 
 from latent_ssm.data.readers.cells import Table
 from latent_ssm.data.readers.clocks import usual_step
-from latent_ssm.data.readers.options import NeedsOptionsError, listing
+from latent_ssm.data.readers.options import NeedsOptionsError
 from latent_ssm.data.readers.recording import check_rising
 from latent_ssm.data.splits import find_gaps
 from latent_ssm.errors import DataError
 
-SAME_TIME = 0.1  # of the slowest sensor's step
+SAME_TIME = 0.1  # of the slower signal's step
+MOSTLY = 0.8  # of the steps, which are alike in a log at a fixed rate
 UNREAD = -1
 
 
@@ -47,8 +48,13 @@ def as_rows(sensors: Sequence[Signal], inputs: Sequence[Signal]) -> Joined:
     return Joined([*sensors, *inputs][0], values[:, : len(sensors)], values[:, len(sensors) :], [])
 
 
-def join(sensors: Sequence[Signal], inputs: Sequence[Signal], tolerance: float | None) -> Joined:
-    """The times at which every sensor has a reading, and the held inputs from each to the next."""
+def join(
+    sensors: Sequence[Signal], inputs: Sequence[Signal], tolerance: float | None, due: Set[str]
+) -> Joined:
+    """The times at which any sensor is read, and the held inputs from each to the next.
+
+    The signals that are `due`, as cameras and labels are, cannot be missing: they give the times.
+    """
     given = [*sensors, *inputs]
     complete = all(s.table is given[0].table and np.isfinite(s.values).all() for s in given)
     if complete and np.isfinite(given[0].time).all():
@@ -60,29 +66,27 @@ def join(sensors: Sequence[Signal], inputs: Sequence[Signal], tolerance: float |
         note = f"left out a run in which {empty.name!r} has no value."
         return Joined(empty, np.zeros((0, len(sensors))), np.zeros((0, len(inputs))), [note])
     # With no sensor, this is a video's log, and its fastest input gives the times.
-    lead = (min if sensors else max)(sensors or inputs, key=_pace)
+    needed, notes = [sensor for sensor in sensors if sensor.name in due], list[str]()
+    lead = min(needed, key=_pace) if needed else max(sensors or inputs, key=_pace)
     for signal in (*sensors, *inputs):
         _check_overlap(signal, lead, held=any(signal is other for other in inputs))
-    notes: list[str] = []
-    found = np.zeros((len(lead.time), len(sensors)), np.int64)
+    if needed:
+        found = [_readings_at(lead, other, tolerance, insist=True) for other in needed]
+        lead = lead.part((np.array(found) != UNREAD).all(0))
+    elif sensors:
+        lead = _every_time(next(s for s in given if s.name == lead.name), sensors, tolerance)
+    values = np.full((len(lead.time), len(sensors)), np.nan)
     for column, sensor in enumerate(sensors):
-        found[:, column] = _readings_at(lead, sensor, tolerance, notes)
-    whole = (found != UNREAD).all(axis=1)  # the model takes no mask, so other times are left out
-    lead, found = lead.part(whole), found[whole]
-    values = np.zeros(found.shape)
-    for column, sensor in enumerate(sensors):
-        values[:, column] = sensor.values[found[:, column]]
-    if unused := [f"{s.name} ({len(s.time):,})" for s in sensors if len(s.time) > len(lead.time)]:
-        notes.append(
-            f"kept the {len(lead.time):,} times at which every sensor has a reading. "
-            f"These have more: {listing(unused, 5)}."
-        )
-    for signal in given[: len(sensors)]:
-        lost = np.flatnonzero(~np.isfinite(signal.values + signal.time))
-        if len(lost):
+        at = _readings_at(lead, sensor, tolerance, insist=bool(needed) and sensor.name not in due)
+        read = at != UNREAD
+        values[read, column] = sensor.values[at[read]]
+        skew = np.abs(sensor.time[at] - lead.time)[read].max(initial=0)
+        if skew > 1e-3 * usual_step(lead.time):
+            notes.append(f"{sensor.name!r} was read up to {skew:.2g} s from {lead.name!r}.")
+        if read.sum() < len(sensor.time):
             notes.append(
-                f"{signal.name!r} has no reading in {len(lost):,} of {len(signal.time):,} rows, "
-                f"from {signal.table.place(signal.rows[lost[0]])}. Steps pass over them."
+                f"kept {read.sum():,} of the {len(sensor.time):,} readings of {sensor.name!r}, "
+                f"at the times of {lead.name!r}."
             )
     actions = np.zeros((len(lead.time), len(inputs)))
     for column, (signal, raw) in enumerate(zip(inputs, given[len(sensors) :], strict=True)):
@@ -119,30 +123,51 @@ def _nearest(stamps: np.ndarray, time: np.ndarray) -> np.ndarray:
     return np.searchsorted((stamps[:-1] + stamps[1:]) / 2, time)
 
 
+def _every_time(fastest: Signal, sensors: Sequence[Signal], tolerance: float | None) -> Signal:
+    """The times of the `fastest` sensor, and those of any reading that is near none of them.
+
+    A table with even steps keeps all its rows, since its inputs may change at each.
+    """
+    lead = fastest._replace(values=np.zeros(len(fastest.time))).part(np.isfinite(fastest.time))
+    steps = np.diff(lead.time)
+    if not np.isclose(steps, usual_step(lead.time), rtol=SAME_TIME, atol=0).mean() > MOSTLY:
+        lead = fastest.readings()
+    lead = lead.readings()
+    for sensor in sensors:
+        extra = np.delete(sensor.time, (at := _readings_at(lead, sensor, tolerance))[at != UNREAD])
+        places = np.searchsorted(lead.time, extra)
+        rows = np.insert(lead.rows, places, lead.rows[places.clip(max=len(lead.rows) - 1)])
+        lead = lead._replace(rows=rows, time=np.insert(lead.time, places, extra), values=0 * rows)
+    return lead
+
+
 def _readings_at(
-    lead: Signal, sensor: Signal, tolerance: float | None, notes: list[str]
+    lead: Signal, sensor: Signal, tolerance: float | None, insist: bool = False
 ) -> np.ndarray:
-    """[K]: the index of the sensor's reading at each of the lead's times, or UNREAD."""
-    if np.array_equal(sensor.time, lead.time):
+    """[K]: the index of the sensor's reading at each of the lead's times, or UNREAD.
+
+    If we `insist`, a sensor that is seldom read at those times is refused.
+    """
+    if np.array_equal(sensor.time, lead.time) or not len(lead.time):
         return np.arange(len(lead.time))
     step, own = usual_step(lead.time), usual_step(sensor.time)
     # The second bound keeps a neighbour from standing in for a reading that is missing.
-    reach = min(SAME_TIME * step, 0.75 * own) if tolerance is None else tolerance
+    reach = min(SAME_TIME * max(step, own), 0.75 * min(step or own, own or step))
     found = _nearest(sensor.time, lead.time)
     skew = np.abs(sensor.time[found] - lead.time)
-    close = (skew <= reach) & (_nearest(lead.time, sensor.time[found]) == np.arange(len(found)))
+    close = skew <= (reach if tolerance is None else tolerance)
+    close &= _nearest(lead.time, sensor.time[found]) == np.arange(len(found))
     within = (lead.time >= sensor.time[0] - own) & (lead.time <= sensor.time[-1] + own)
+    possible = min(within.sum(), len(np.unique(found[within])))
     # In one table, cells that are empty at random may leave few whole rows.
-    if close.sum() < (0.1 if sensor.table is lead.table else 0.5) * within.sum():
-        enough = max(1.1 * float(np.quantile(skew[within], 0.9)), 0.55 * min(own, step))
+    if insist and close.sum() < (0.1 if sensor.table is lead.table else 0.5) * possible:
+        enough = 0.55 * min(own, step)
         raise NeedsOptionsError(
             f"{sensor.table.where}: {sensor.name!r} and {lead.name!r} are read together at only "
-            f"{close.sum():,} of {within.sum():,} times, and no reading is invented. Leave one "
+            f"{close.sum():,} of {possible:,} times, and no reading is invented. Leave one "
             f"out, or let readings up to {enough:.2g} s apart count as simultaneous.",
             f"--tolerance {enough:.2g}",
         )
-    if (worst := skew[close].max(initial=0)) > 1e-3 * step:
-        notes.append(f"{sensor.name!r} was read up to {worst:.2g} s from {lead.name!r}.")
     return np.where(close, found, UNREAD)
 
 
@@ -153,7 +178,7 @@ def _held(signal: Signal, grid: np.ndarray) -> tuple[np.ndarray, int]:
     time, values, own = signal.time, signal.values, usual_step(signal.time)
     near = grid[_nearest(grid, time)]  # 0.1 in one file may be 0.10000000000000002 in another
     time = np.where(np.abs(near - time) < 1e-3 * min(own or np.inf, usual_step(grid)), near, time)
-    if len(time) > 5 and np.isclose(np.diff(time), own, rtol=0.5, atol=0).mean() > 0.8:
+    if len(time) > 5 and np.isclose(np.diff(time), own, rtol=0.5, atol=0).mean() > MOSTLY:
         # Logged at a fixed rate, and not on each change: it may do anything while it is silent.
         lapses = find_gaps(time)
         lapses = np.append(lapses[values[lapses] != values[lapses - 1]], len(time))

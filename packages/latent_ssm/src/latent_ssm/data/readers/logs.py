@@ -11,6 +11,7 @@ from latent_ssm.data.readers.tables import SENSORS
 from latent_ssm.errors import DataError
 
 SLACK = 0.05  # of a frame: an estimated offset may put the first frame just before the log
+SLOWER = 1.5  # frames between readings, from which a sensor is not read at every frame
 
 
 class Log:
@@ -48,21 +49,37 @@ class Log:
         whole = covered > np.maximum(np.diff(stamps) - self.slack, 0)
         return integral(np.where(known, values, 0)) / np.where(whole, covered, np.nan)
 
+    def readings(self, values: np.ndarray, stamps: np.ndarray) -> np.ndarray | None:
+        """[F]: a sensor slower than the camera at the frames nearest to its readings, else None."""
+        known = np.isfinite(values[self.rows])
+        time, values = self.time[known], values[self.rows][known]
+        if len(time) > 1 and np.median(np.diff(time)) < SLOWER * self.step:
+            return None
+        frames = np.searchsorted((stamps[:-1] + stamps[1:]) / 2, time)
+        close, found = np.abs(stamps[frames] - time) <= self.step / 2, np.full(len(stamps), np.nan)
+        found[frames[close]] = values[close]
+        return found
+
     def samples(self, values: np.ndarray, stamps: np.ndarray) -> tuple[np.ndarray, float | None]:
         """[F]: a sensor between its two nearest rows, and its period if it wraps."""
-        values = values[self.rows]
-        finite = values[np.isfinite(values)]
-        period = detect_period(finite, np.array([[0, len(finite)]]))
-        row = np.clip(np.searchsorted(self.time, stamps, "right") - 1, 0, len(values) - 2)
-        before, after = stamps - self.time[row], self.time[row + 1] - stamps
+        known = np.flatnonzero(np.isfinite(values[self.rows]))
+        if len(known) < 2:
+            return np.full(len(stamps), np.nan), None
+        time, values = self.time[known], values[self.rows][known]
+        period = detect_period(values, np.array([[0, len(values)]]))
+        row = np.clip(np.searchsorted(time, stamps, "right") - 1, 0, len(values) - 2)
+        before, after = stamps - time[row], time[row + 1] - stamps
+        joined = self.joined[known[:-1]] & (np.diff(known) == 1) | (
+            np.diff(time) <= SLOWER * self.step
+        )
         change = values[row + 1] - values[row]
         if period:
             change = wrap(change, period)
         between = values[row] + change * before / (before + after)
         if period:
-            low = -period / 2 if finite.min() < -period / 4 else 0.0
+            low = -period / 2 if values.min() < -period / 4 else 0.0
             between = (between - low) % period + low
-        inside = self.joined[row] & (before >= 0) & (after >= 0) & np.isfinite(between)
+        inside = joined[row] & (before >= 0) & (after >= 0)
         nearest = np.where(np.abs(before) < np.abs(after), values[row], values[row + 1])
         close = np.minimum(np.abs(before), np.abs(after)) <= self.slack
         return np.where(inside, between, np.where(close, nearest, np.nan)), period
@@ -119,7 +136,11 @@ def attach(video: Recording, table: Recording, offset: float | None) -> Recordin
     video.input_columns, video.columns = table.input_columns, table.columns
     if SENSORS in table.streams:
         columns = np.asarray(table.streams[SENSORS]).T
-        video.streams[SENSORS] = np.stack(list(map(sampled, table.columns[SENSORS], columns)), 1)
+        sensors = [
+            sampled(name, values) if (slow := log.readings(values, stamps)) is None else slow
+            for name, values in zip(table.columns[SENSORS], columns, strict=True)
+        ]
+        video.streams[SENSORS] = np.stack(sensors, 1)
     video.labels = {name: sampled(name, values) for name, values in table.labels.items()}
     outside = int(((stamps < log.time[0] - log.slack) | (stamps > log.end + log.slack)).sum())
     if outside:

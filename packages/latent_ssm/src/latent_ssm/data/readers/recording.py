@@ -55,10 +55,19 @@ class Recording:
         return broken
 
     def spans(self) -> np.ndarray:
-        """[E, 2]: the longest stretches with no break and no missing value."""
+        """[E, 2]: the longest stretches with no break, that lack nothing but sensors' readings."""
         seen = np.isfinite(self.time)
-        for values in (*self.streams.values(), *self.labels.values()):
-            seen &= np.array(values.finite, bool) if isinstance(values, Frames) else _whole(values)
+        for label in self.labels.values():
+            seen &= _whole(label)
+        for name, values in self.streams.items():
+            if isinstance(values, Frames):
+                seen &= np.array(values.finite, bool)
+            elif not (whole := _whole(values)).all():
+                self.streams[name] = np.where(np.isinf(values), np.nan, values)
+                self.note(
+                    f"{(~whole).sum():,} of {len(whole):,} rows lack a sensor's reading, from "
+                    f"{self.place(int(whole.argmin()))}. Those readings stay missing."
+                )
         known = _whole(self.actions)[:-1]
         unbroken = ~self.breaks()
         missing = np.flatnonzero(~seen | np.append(~known & unbroken, False))

@@ -63,9 +63,9 @@ def read_tables(tables: Sequence[Table], options: Options, *, is_log: bool = Fal
     dense = (
         is_log and len(used) == 1 and all(np.isnan(s.values).mean() < 0.5 for s in signals.values())
     )
-    runs = _join_runs(
-        sensors, inputs, as_rows if dense else partial(join, tolerance=options.tolerance)
-    )
+    due = {*filter(catalog.is_camera, roles.outputs), *roles.labels}
+    joined = partial(join, tolerance=options.tolerance, due=due)
+    runs = _join_runs(sensors, inputs, as_rows if dense else joined)
     kept = options.rows if len(used) > 1 else slice(None)
     recording = _recording(catalog, roles, runs, kept, options)
 

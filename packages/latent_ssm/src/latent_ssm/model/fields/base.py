@@ -17,6 +17,7 @@ class Field(nn.Module):
 
     held_at_zero: tuple[str, ...] = ()  # the weights that a prior holds there, by name
     held_at_start: tuple[str, ...] = ()
+    units: tuple[str, ...] = ()  # a hidden layer's weights: out of it [k, n], then into it [n, ...]
 
     def __init__(self, layout: Layout, width: int = 0) -> None:
         super().__init__()

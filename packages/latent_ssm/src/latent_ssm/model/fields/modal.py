@@ -67,7 +67,7 @@ class ModalField(Field):
         super().__init__(layout)
         size, drives, count = layout.size, 1 + layout.inputs, (layout.size + 1) // 2
         self.size, self.order, self.width = size, layout.order, width
-        self.least_decay = least_decay
+        self.least_decay, self.inputs = least_decay, layout.inputs
         self.blocks = nn.Parameter(torch.zeros(count, 2, 2))
         self.forcing = nn.Parameter(torch.zeros(size, drives))
         if layout.integrators:
@@ -77,6 +77,7 @@ class ModalField(Field):
             self.first_forcing = nn.Parameter(torch.randn(width, drives) / (size + drives) ** 0.5)
             self.last = nn.Parameter(torch.zeros(size, width))
             self.held_at_zero, self.held_at_start = ("last",), ("first", "first_forcing")
+            self.units = ("last", *self.held_at_start)
         self.register_buffer("speeds", torch.ones(size, 1))
         self.register_buffer("read", layout.read.clone(), persistent=False)
         self.register_buffer("diagonal", torch.eye(count)[:, None, :, None], persistent=False)
@@ -105,7 +106,13 @@ class ModalField(Field):
         if self.order < self.size:
             sums = self.speeds * pad(self.integrands * self.read, (0, 0, self.order, 0))
         if self.width:
-            network = self.first * self.read, self.first_forcing, self.speeds * self.last
+            # tanh z = 2 sigmoid 2z - 1, and a sigmoid takes a fifth of the time.
+            network = (
+                2 * self.first * self.read,
+                2 * self.first_forcing,
+                2 * self.speeds * self.last,
+            )
+            forcing = forcing - pad(network[2].sum(1, keepdim=True) / 2, (0, self.inputs))
 
         def parts(states: Tensor, drives: Tensor) -> tuple[Tensor, Rate]:
             columns = drives.T
@@ -116,7 +123,8 @@ class ModalField(Field):
                 known = linear if sums is None else torch.addmm(linear, sums, at)
                 if network is None:
                     return known
-                return torch.addmm(known, network[2], torch.addmm(offsets, network[0], at).tanh())
+                units = torch.addmm(offsets, network[0], at).sigmoid()
+                return torch.addmm(known, network[2], units)
 
             return linear, rate
 

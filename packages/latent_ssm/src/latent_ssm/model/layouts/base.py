@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from latent_ssm.model.gaps import bridged
 from latent_ssm.model.layers import no_limits
 from latent_ssm.model.registry import Registry
 from latent_ssm.model.spec import Spec
@@ -29,6 +30,7 @@ class Layout(nn.Module):
     centre, spread = 0.0, 1.0  # of a number of the state
     held_at_zero: tuple[str, ...] = ()  # the weights that a prior holds there, by name
     held_at_start: tuple[str, ...] = ()
+    units: tuple[str, ...] = ()  # a hidden layer's weights: out of it [k, n], then into it [n, ...]
     origins: Tensor  # [Q, D]: the number that holds each integrator's level, if there are any
     read: Tensor  # [D]: 0 for those, which no rate may depend on, and 1 for the rest
 
@@ -52,6 +54,10 @@ class Layout(nn.Module):
     def state(self, codes: Tensor, actions: Tensor, dts: Tensor, step: Step) -> Tensor:
         """[B, D] at the last of `codes` [B, n, Q], after `actions` [B, n - 1, m] for `dts`."""
         raise NotImplementedError
+
+    def state_across_gaps(self, codes: Tensor, actions: Tensor, dts: Tensor, step: Step) -> Tensor:
+        """The same, where some of `codes` may be NaN."""
+        return self.state(bridged(codes), actions, dts, step)
 
     def output(self, states: Tensor, actions: Tensor | None = None) -> Tensor:
         """The coordinates [..., Q] of states [..., D], under the actions applied from them on."""

@@ -6,6 +6,7 @@ from torch.nn.functional import linear
 
 from latent_ssm.data.angles import wrap
 from latent_ssm.model.equations import Equations
+from latent_ssm.model.gaps import bridged
 from latent_ssm.model.layers import no_limits
 from latent_ssm.model.layouts.base import Layout, Step, register_layout
 from latent_ssm.model.spec import Spec
@@ -50,8 +51,14 @@ class PhysicalLayout(Layout):
             if any(self.periods):
                 columns = zip(misses.unbind(1), self.periods, strict=True)
                 misses = torch.stack([wrap(x, p) if p else x for x, p in columns], 1)
-            state = state + linear(misses / self.reading_scales, gain)
+            state = state + linear(
+                misses.masked_fill(misses.isnan(), 0) / self.reading_scales, gain
+            )
         return state
+
+    def state_across_gaps(self, codes: Tensor, actions: Tensor, dts: Tensor, step: Step) -> Tensor:
+        """The filter starts from each sensor's first reading, and passes over missing ones."""
+        return self.state(torch.cat([bridged(codes)[:, :1], codes[:, 1:]], 1), actions, dts, step)
 
     def output(self, states: Tensor, actions: Tensor | None = None) -> Tensor:
         rows = states.flatten(0, -2) if states.ndim > 1 else states[None]

@@ -16,6 +16,7 @@ class Optimiser:
     cost = 1  # steps of the budget that one of its own counts for
     steps_between_checks = 1  # at the least
     judges_start = False  # whether its score is its own, so that the stage's start needs one too
+    slack = 1.0  # later weights are kept if their score is within this ratio of the best
 
     def __init__(self, objective: Objective, stage: Stage, feed: Feed) -> None:
         self.objective, self.stage, self.feed = objective, stage, feed
