@@ -33,9 +33,27 @@ safetensors.torch.save_file(gradients, f"{sys.argv[1]}-{os.environ.get('RANK', 0
 """
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
-def test_two_processes_get_the_gradients_of_one_on_the_joined_batch(spring_film, tmp_path):
-    spring_film[:10].save(tmp_path / "film.h5")
+KEYPOINTS = """
+import os, sys, latent_ssm, safetensors.torch
+from latent_ssm.identification.painting import PaintingTask
+
+seen, forward = {}, PaintingTask.forward
+def spy(self, starts, *rest):
+    seen["rows"] = starts
+    return forward(self, starts, *rest)
+PaintingTask.forward = spy
+
+config = latent_ssm.Config(encoder="keypoints", steps=20, decoder=False, device="cpu")
+model = latent_ssm.train(latent_ssm.Trajectories.load("film.h5"), config, out=sys.argv[1])
+name = f"{sys.argv[1]}-{os.environ.get('RANK', 0)}.safetensors"
+tensors = {key: x.contiguous() for key, x in (model.state_dict() | seen).items()}
+safetensors.torch.save_file(tensors, name)
+"""
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
+
+
+def run(script, folder, alone):
+    """What each says: one process `alone` if so wanted, and then two together."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
@@ -48,16 +66,30 @@ def test_two_processes_get_the_gradients_of_one_on_the_joined_batch(spring_film,
     jobs = [("one", {}), ("two", group | {"RANK": "0"}), ("two", group | {"RANK": "1"})]
     processes = [
         subprocess.Popen(
-            [sys.executable, "-c", SCRIPT, name],
-            cwd=tmp_path,
+            [sys.executable, "-c", script, name],
+            cwd=folder,
             env=os.environ | {"OMP_NUM_THREADS": "1"} | variables,
             stderr=subprocess.PIPE,
             text=True,
         )
-        for name, variables in jobs
+        for name, variables in jobs[not alone :]
     ]
     said = [process.communicate(timeout=300)[1] for process in processes]
-    assert [process.returncode for process in processes] == [0, 0, 0], said
+    assert not any(process.returncode for process in processes), said
+    return said
+
+
+def test_two_processes_train_one_detector_on_different_frames(spring_film, tmp_path):
+    spring_film[:6].save(tmp_path / "film.h5")
+    run(KEYPOINTS, tmp_path, alone=False)
+    first, second = (load_file(tmp_path / f"two-{rank}.safetensors") for rank in range(2))
+    assert not torch.equal(first.pop("rows"), second.pop("rows"))
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+
+
+def test_two_processes_get_the_gradients_of_one_on_the_joined_batch(spring_film, tmp_path):
+    spring_film[:10].save(tmp_path / "film.h5")
+    said = run(SCRIPT, tmp_path, alone=True)
     assert ["Training on cpu" in text for text in said] == [True, True, False]
     one, first, second = (
         load_file(tmp_path / f"{n}.safetensors") for n in ("one-0", "two-0", "two-1")

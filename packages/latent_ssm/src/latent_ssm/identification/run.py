@@ -113,7 +113,7 @@ def choose_spec(
             )
         else:
             spec = race.Race(spec, structure, trials).run()
-            spec.findings["cut_short"] = trials.interrupted
+    spec.findings["cut_short"] = trials.interrupted
     left_open = tuple(guess for guess in spec.guesses if _left_open(guess, config))
     return spec.model_copy(update={"guesses": left_open})
 

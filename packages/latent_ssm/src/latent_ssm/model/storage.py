@@ -26,7 +26,7 @@ CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 READOUT = "readout.safetensors"
 METRICS = "metrics.json"
-CHECKPOINT = "checkpoint.safetensors"
+UNFINISHED = CHECKPOINT, SEARCH = "checkpoint.safetensors", "keypoints.safetensors"
 REPORT = "report.html"
 MODEL_FILES = (CONFIG, WEIGHTS, READOUT, METRICS)
 LOCK = ".lock"
@@ -105,7 +105,7 @@ def has_model(folder: StrPath) -> bool:
 def read_model(path: StrPath) -> StoredModel:
     folder = Path(path)
     if not has_model(folder):
-        if (folder / CHECKPOINT).is_file():
+        if any((folder / name).is_file() for name in UNFINISHED):
             raise RunError(f"Training in {folder} did not finish. Run it again with --resume.")
         raise RunError(f"No run at {folder}: it has no {CONFIG}. Make one with `latent-ssm train`.")
     text = _current(folder, CONFIG).read_text(encoding="utf-8", errors="replace")
@@ -140,7 +140,7 @@ def claimed(folder: Path) -> Iterator[None]:
     """Be the only writer of `folder`, once it is known that a run there would destroy nothing."""
     if folder.exists() and not folder.is_dir():
         raise RunError(f"{folder} is a file; expected a folder for the run.")
-    for name in (*MODEL_FILES, CHECKPOINT):
+    for name in (*MODEL_FILES, *UNFINISHED):
         check_writable(folder / name)
     if has_model(folder):
         config = _current(folder, CONFIG)

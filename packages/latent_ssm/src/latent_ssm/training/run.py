@@ -4,6 +4,7 @@ import copy
 import os
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 from torch import nn
@@ -16,10 +17,16 @@ from latent_ssm.files import StrPath, remove_partials
 from latent_ssm.model import storage
 from latent_ssm.model.api import LatentSSM
 from latent_ssm.model.building import Encoders, build, encoders_by_stream, load, restore
-from latent_ssm.training.checkpoints import read_checkpoint
+from latent_ssm.training.checkpoints import (
+    SearchCheckpoint,
+    SearchJob,
+    read_checkpoint,
+    read_search,
+)
 from latent_ssm.training.feed import split
 from latent_ssm.training.fit import fit_in, is_trained, settings_for
 from latent_ssm.training.loop import INTERRUPTED
+from latent_ssm.training.pretraining import Pretraining
 from latent_ssm.training.session import session_for
 from latent_ssm.training.trials import identify_in
 
@@ -53,28 +60,36 @@ def train(
     writes = folder is not None and os.environ.get("RANK", "0") == "0"
     with storage.claimed(folder) if folder and writes else nullcontext():
         checkpoint = read_checkpoint(folder) if folder and resume else None
+        search = read_search(folder) if folder and resume else None
         model: LatentSSM | None = None
         if checkpoint is not None:
             model = restore(checkpoint.model, encoder, physics)
-            config = _same_job(model, is_trained(model), data, config, folder)
+            config = _same_job(model.spec, is_trained(model) * model.history, data, config, folder)
             if model.spec.findings.get("cut_short") and not is_trained(model):
                 model = checkpoint = None  # its candidates had not all been tried
-        elif folder and resume and storage.has_model(folder):
+        elif folder and resume and not search and storage.has_model(folder):
             model = load(folder, encoder, physics=physics)
-            _same_job(model, bool(model.metrics.get("fine_tuned")), data, config, folder)
+            tuned = bool(model.metrics.get("fine_tuned"))
+            _same_job(model.spec, tuned * model.history, data, config, folder)
             return model
-        elif folder and not overwrite:
+        elif folder and not (overwrite or search):
             _refuse_a_run(folder)
+        if model is None and search:
+            config = _same_job(search.job, 0, data, config, folder)
         if model is None and start is not None:
             model, config = copy.deepcopy(start), settings_for(start.config, config)
         config = config or Config()
         own = encoders_by_stream(encoder, data.description).values()
-        with session_for(config, progress, folder, own) as session:
-            if model is None:
-                model = build(
-                    identify_in(session, data, config, encoder, physics), encoder, physics
-                )
+        with session_for(config, progress, folder, own) as opened:
+            spent = search.seconds if search and model is None else 0.0
+            session = replace(opened, started=opened.started - spent)
             files = tuple(str(Path(file).resolve()) for file in data_files)
+            if model is None:
+                search = search or _new_search(data, config, files)
+                descend = Pretraining(session, search, folder)
+                spec = identify_in(session, data, config, encoder, physics, descend)
+                model = build(spec, encoder, physics)
+                files = files or search.job.data_files
             model.revise(data_files=files or (model.spec.data_files if checkpoint else ()))
             fit_in(session, model, data, config, folder, checkpoint)
             if folder and writes:
@@ -107,8 +122,14 @@ def _check_arguments(
         )
 
 
+def _new_search(data: Trajectories, config: Config, files: tuple[str, ...]) -> SearchCheckpoint:
+    filmed = data.description.has_camera
+    parts = splits.trained_parts(data, split(data, config).training) if filmed else {}
+    return SearchCheckpoint(SearchJob(config=config, data_files=files, trained_parts=parts))
+
+
 def _refuse_a_run(folder: Path) -> None:
-    if storage.has_model(folder) or (folder / storage.CHECKPOINT).exists():
+    if storage.has_model(folder) or any((folder / name).exists() for name in storage.UNFINISHED):
         raise RunError(
             f"{folder} already holds a run. Continue it with --resume, replace it with "
             "--overwrite, or choose another folder with -o."
@@ -116,9 +137,17 @@ def _refuse_a_run(folder: Path) -> None:
 
 
 def _same_job(
-    saved: LatentSSM, tuned: bool, data: Trajectories, config: Config | None, folder: Path | None
+    saved: storage.RunRecord | SearchJob,
+    history: int,
+    data: Trajectories,
+    config: Config | None,
+    folder: Path | None,
 ) -> Config:
-    """The config to resume with, once it and the data are known to be those of the `saved` run."""
+    """The config to resume with, once it and the data are known to be those of the `saved` run.
+
+    `history` is that of the model which it fine-tunes, or else 0.
+    """
+    tuned = history > 0
     config = settings_for(saved.config, config) if tuned else config or saved.config
     changed = [
         key for key, value in saved.config if key != "device" and getattr(config, key) != value
@@ -128,8 +157,8 @@ def _same_job(
             f"The run in {folder} was started with other settings for {', '.join(changed)}. "
             "Resume with the same settings, or with none."
         )
-    training, _ = split(data, config, saved.history if tuned else 0)
-    parts, known = splits.trained_parts(data, training).items(), saved.spec.trained_parts.items()
+    training, _ = split(data, config, history)
+    parts, known = splits.trained_parts(data, training).items(), saved.trained_parts.items()
     if not (all(part in known for part in parts) and (tuned or len(parts) == len(known))):
         raise RunError(
             f"The run in {folder} was trained on other data. Resume with the same data, or adapt "
@@ -146,12 +175,14 @@ def _save(model: LatentSSM, folder: Path, say: Callable[[str], None]) -> None:
         if stopped == INTERRUPTED:
             say(kept)
             return
-        (folder / storage.CHECKPOINT).unlink(missing_ok=True)
+        for name in storage.UNFINISHED:
+            (folder / name).unlink(missing_ok=True)
         raise TrainingError(f"Training ended early because {stopped}. {kept}")
     storage.write_model(folder, model.stored())
-    remove_partials(folder / storage.CHECKPOINT)
-    if stopped != INTERRUPTED:
-        (folder / storage.CHECKPOINT).unlink(missing_ok=True)
+    for name in storage.UNFINISHED:
+        remove_partials(folder / name)
+        if stopped != INTERRUPTED:
+            (folder / name).unlink(missing_ok=True)
 
 
 def _is_earlier_part(model: LatentSSM, folder: Path) -> bool:

@@ -5,7 +5,6 @@ import statistics
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import partial
 
 import numpy as np
 import torch
@@ -24,9 +23,10 @@ from latent_ssm.model.devices import pick_device, seeded
 from latent_ssm.model.reading import action_vectors
 from latent_ssm.model.spec import Spec
 from latent_ssm.training import parallel
+from latent_ssm.training.checkpoints import SearchCheckpoint, SearchJob
 from latent_ssm.training.feed import Split, feeds_for, longest_window, split, unbroken
 from latent_ssm.training.loop import Trainer
-from latent_ssm.training.pretraining import pretrain
+from latent_ssm.training.pretraining import Pretraining
 from latent_ssm.training.progress import Reporter
 from latent_ssm.training.session import Session, session_for
 
@@ -149,6 +149,7 @@ def identify_in(
     config: Config,
     encoder: Encoders,
     physics: nn.Module | None,
+    descend: Pretraining | None = None,
 ) -> Spec:
     parts, own = split(data, config), encoders_by_stream(encoder, data.description)
     named = {data.description.streams[index].name: module for index, module in own.items()}
@@ -159,7 +160,8 @@ def identify_in(
         if all(len(part) and longest_window(part) >= window for fold in folds for part in fold):
             judged = folds
     trials = BriefFits(judged, np.sort(whole.spans[:, 0]), session, named, config, physics)
-    descend = partial(pretrain, config=config, session=session)
+    job = SearchJob(config=config, data_files=(), trained_parts={})
+    descend = descend or Pretraining(session, SearchCheckpoint(job), None)
     with seeded(config.seed):
         return choose_spec(parts.training, window, config, own, trials, descend, physics)
 
