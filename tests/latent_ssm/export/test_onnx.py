@@ -10,6 +10,7 @@ from click.testing import CliRunner
 
 import latent_ssm
 from latent_ssm.cli.export import export_command
+from latent_ssm.identification import freedoms
 
 onnxruntime = pytest.importorskip("onnxruntime")
 onnx = pytest.importorskip("onnx")
@@ -97,3 +98,20 @@ def test_a_plain_state_is_read_through_the_outputs_alone(oven, tmp_path):
     columns = forecast(tmp_path, {"observations": readings, "actions": actions})[1]
     expected = model.predict(readings[None, :n], actions[None, : n - 1], actions[None, n - 1 :])
     np.testing.assert_allclose(columns["temp"], expected[0, :, 0], atol=1e-4)
+
+
+def test_keypoints_with_moments_and_a_steadied_view_match_torch(spring_film, tmp_path, monkeypatch):
+    monkeypatch.setattr(freedoms, "CLUTTER", 2)  # so few steps find no machine
+    config = latent_ssm.Config(encoder="keypoints", stabilise=True, steps=60, decoder=False)
+    model = latent_ssm.train(spring_film[:12], config, progress=False)
+    assert model.spec.encoders[0].settings["moments"]
+    model.save(tmp_path)
+    result = CliRunner().invoke(export_command, [str(tmp_path)])
+    assert result.exit_code == 0, result.exception
+    windows = spring_film.windows(spring_film.window_starts(model.history)[:7], model.history)
+    (frames,), actions = windows.observations.values(), windows.actions.astype(np.float32)
+    session = onnxruntime.InferenceSession(tmp_path / "onnx" / "encoder.onnx")
+    steps = np.full(actions.shape[:2], 0.1, np.float32)
+    feed = {"observations": frames, "actions": actions, "dts": steps}
+    (state,) = session.run(None, {x.name: feed[x.name] for x in session.get_inputs()})
+    assert state == pytest.approx(model.encode(frames, actions), abs=1e-2)

@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -5,18 +7,24 @@ from scipy import ndimage
 
 import latent_ssm
 from latent_ssm import Config, LatentSSMError, Trajectories
-from latent_ssm.identification import cameras, keypoints
-from latent_ssm.identification.quick_forecasts import QuickForecasts
+from latent_ssm.identification import cameras, freedoms, keypoints
+from latent_ssm.identification.quick_forecasts import Misses, QuickForecasts
+from latent_ssm.model.decoders.scene import dragged
 from latent_ssm.model.encoders.stabiliser import Stabiliser, shifted
 from latent_ssm.report import followed
 
 SHAPE = (20, 28)
+EPISODES = torch.arange(3000) // 100
 
 
 def wander(rng, shape):
     """Smooth random paths along the second axis, of unit spread."""
     paths = ndimage.gaussian_filter1d(rng.normal(size=shape), 4, axis=1, mode="wrap")
     return paths / paths.std()
+
+
+def undriven(errors):
+    return lambda targets: Misses(errors, errors, errors)
 
 
 def wall(rng, shape):
@@ -70,7 +78,9 @@ def test_links_get_one_coordinate_each_or_two_if_they_go_round(reach, joints, co
     ends = 15 * torch.stack([angles.sin(), angles.cos()], 2).cumsum(1)
     features = torch.cat([ends, ends[:, :1] / 2], 1).flatten(1)
     errors = 0.2 * torch.randn_like(features)
-    found = keypoints.find_freedoms(features + errors / 2, errors, features[:, :0], None)
+    found = freedoms.find_freedoms(
+        features + errors / 2, undriven(errors), features[:, :0], EPISODES, None
+    )
     assert found.guess.shape[1] == count
 
 
@@ -79,10 +89,56 @@ def test_the_pull_of_a_passer_by_gets_no_coordinate():
     swing, passer_by, errors = (torch.randn(3000, size) for size in (1, 2, 4))
     features = torch.cat([8 * swing, swing**2, 4 * swing + passer_by], 1) + errors / 20
     counts = [
-        keypoints.find_freedoms(features, errors / 10, foreign, None).guess.shape[1]
+        freedoms.find_freedoms(features, undriven(errors / 10), foreign, EPISODES, None).found
         for foreign in (passer_by[:, :0], 10 * passer_by)
     ]
     assert counts == [3, 1]
+
+
+@pytest.mark.parametrize("reached", [False, True])
+def test_a_faint_motion_gets_a_coordinate_only_if_the_inputs_reach_it(machines, reached):
+    def two_springs(x, u):
+        stiff = np.stack([x[:, 3], -25 * x[:, 2] - x[:, 3] + 9 * reached * u[:, 0]], 1)
+        return np.hstack([machines.spring(x[:, :2], u), stiff])
+
+    states, actions = machines.simulate(two_springs, 4, episodes=50)
+    places = states[..., ::2] / states[..., ::2].std((0, 1)) * [20, 0.7]
+    sample = Trajectories.from_arrays(places, actions, dt=0.1)
+    features, episodes = torch.tensor(places).flatten(0, 1).float(), freedoms.episodes_of(sample)
+    torch.manual_seed(0)
+    forecast = partial(QuickForecasts(sample, features), features)
+    found = freedoms.find_freedoms(features, forecast, features[:, :0], episodes, None)
+    assert found.guess.shape[1] == 1 + reached
+
+
+def test_what_differs_only_between_episodes_gets_no_coordinate():
+    torch.manual_seed(0)
+    swing, scenery, errors = torch.randn(3000), torch.randn(30)[EPISODES], torch.randn(3000, 2) / 9
+    features = torch.stack([20 * swing, 3 * scenery], 1) + errors / 2
+    found = freedoms.find_freedoms(features, undriven(errors), features[:, :0], EPISODES, None)
+    assert found.guess.shape[1] == 1
+
+
+def test_a_pattern_that_no_point_shows_is_added_if_it_helps_forecasts(machines):
+    def pulled_by_a_load(x, u):
+        return np.stack([8 * np.sin(3 * x[:, 1]) * u[:, 1] - 2 * x[:, 0], u[:, 0]], 1)
+
+    states, actions = machines.simulate(pulled_by_a_load, 2, inputs=2, episodes=60)
+    clutter = wander(np.random.default_rng(0), states.shape)[..., :1]
+    signals = np.concatenate([states / states.std((0, 1)), 2 * clutter], 2)
+    sample = Trajectories.from_arrays(signals, actions, dt=0.1)
+    patterns = torch.tensor(signals).flatten(0, 1).float()
+    torch.manual_seed(0)
+    found, cluttered = freedoms.further_freedoms(sample, patterns[:, :1], patterns)
+    assert found.shape[1] == 2
+    assert abs(np.corrcoef(found[:, 1], patterns[:, 1])[0, 1]) > 0.9
+    assert cluttered
+
+
+def test_a_part_that_is_pushed_now_and_then_keeps_its_points():
+    points = torch.zeros(1, 3, 2)
+    errors = Misses(*torch.tensor([[1, 5, 5.5], [12, 6.2, 6.5], [12, 7, 8]]))
+    assert keypoints.machine_points(points, errors, None).kept.tolist() == [0, 1, 2]
 
 
 @pytest.fixture(scope="module")
@@ -144,6 +200,23 @@ def test_forecasts_show_the_episodes_own_scene(street, street_model):
         street_model.decode(states, scene=frames[:3, :n])
 
 
+def test_where_nothing_has_moved_the_forecast_is_the_last_frame(street, street_model):
+    _, frames, _, _ = street
+    given = frames[50:, : street_model.history]
+    codes = street_model.embed([torch.tensor(given)])[:, -1]
+    shown = street_model.restore(codes, 0, torch.tensor(given))
+    assert np.abs(shown.numpy() - given[:, -1].astype(int)).max() <= 1
+
+
+def test_a_point_drags_its_surroundings_and_leaves_the_rest(machines):
+    frame = torch.tensor(np.maximum(machines.draw(-2.0), machines.draw(2.0, 2.0)))[None, None] / 255
+    size = np.sqrt(np.prod(SHAPE))
+    point, move = torch.tensor([[[5.0, 10]]]) / size, torch.tensor([[[4.0, -3]]]) / size
+    moved, _ = dragged(frame, point.expand(1, 9, 2), move.expand(1, 9, 2))
+    torch.testing.assert_close(moved[..., 5:9, 7:11], frame[..., 8:12, 3:7], atol=0.05, rtol=0)
+    torch.testing.assert_close(moved[..., 20:], frame[..., 20:], atol=0.01, rtol=0)
+
+
 def test_a_clean_scene_spends_nothing_on_keypoints(spring_film, monkeypatch):
     monkeypatch.setattr(keypoints.KeypointSearch, "__init__", lambda *_: pytest.fail("tried"))
     spec = latent_ssm.identify(spring_film, Config(device="cpu"), progress=False)
@@ -151,13 +224,15 @@ def test_a_clean_scene_spends_nothing_on_keypoints(spring_film, monkeypatch):
     assert "not tried" in next(g.reason for g in spec.guesses if g.setting == "encoder")
 
 
-@pytest.mark.parametrize("errors", [(0.15, 0.25, False), (0.5, 0.25, True)])
-def test_moments_that_suffice_stay_without_their_stray_coordinates(street, monkeypatch, errors):
+@pytest.mark.parametrize("errors", [(0.15, 0.15, False), (0.9, 0.6, True)])
+def test_moments_that_forecast_better_stay_without_their_stray_coordinates(
+    street, monkeypatch, errors
+):
     seen = []
 
     def compare(sample, points, codes):
         seen.append(codes.shape[1])
-        return cameras.Comparison(*errors[:2], (torch.arange(seen[0]) == 0) & errors[2])
+        return cameras.Comparison(*errors[:2], (torch.arange(seen[0]) == 0) & errors[2], True)
 
     monkeypatch.setattr(cameras, "_compare", compare)
     monkeypatch.setattr(keypoints, "FIRST_SHARE", 0.001)
@@ -165,6 +240,12 @@ def test_moments_that_suffice_stay_without_their_stray_coordinates(street, monke
     spec = latent_ssm.identify(data, Config(steps=4000, device="cpu"), progress=False)
     assert (spec.encoders[0].kind, spec.coordinates) == ("moments", seen[0] - errors[2])
     latent_ssm.fit(latent_ssm.build(spec), data, Config(steps=10, device="cpu"), progress=False)
+
+
+@pytest.mark.parametrize("settled", [False, True])
+def test_the_better_forecast_decides_and_only_a_tie_asks_what_is_left_to_gain(settled):
+    choices = [cameras.Comparison(x, 0.15, None, settled).favours_points for x in (0.1, 0.15, 0.2)]
+    assert choices == [True, not settled, False]
 
 
 def test_keypoints_repeat_exactly_on_frames_of_any_size(machines):

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 from latent_ssm.config import Config
 from latent_ssm.data.trajectories import Trajectories
 from latent_ssm.errors import DataError
+from latent_ssm.identification.freedoms import episodes_of, find_freedoms
 from latent_ssm.identification.keypoints import (
     EXPLAINED,
     Descend,
@@ -22,7 +24,6 @@ from latent_ssm.identification.quick_forecasts import (
     HORIZON,
     LAGS,
     LEAST_GAIN,
-    Misses,
     QuickForecasts,
     has_enough_windows,
 )
@@ -34,23 +35,20 @@ from latent_ssm.model.spec import Guess
 
 LEAST_STEPS, LEAST_MINUTES = 4000, 1.0  # in the budget, for points to find anything in a round
 MOST_CHANNELS = 4
-WELL_FORECAST, BADLY_FORECAST = 0.2, 0.4  # of holding still's error, by a quick forecast
-MARGIN = 1.1  # by which keypoints may trail, with four fifths of their training still to come
+WELL_FORECAST = 0.2  # of holding still's error, by a quick forecast
+TIE = 1.1  # errors within this factor are alike, for forecasts so quick
 
 
 class Comparison(NamedTuple):
     by_points: float  # the error, as a share of holding still's
     by_moments: float
     stray: Tensor  # [Q]: which of the moments' coordinates are not on the machine
+    settled: bool  # whether moments forecast every freedom of the points well
 
     @property
     def favours_points(self) -> bool:
-        """Moments that roughly see the machine, and nothing else, end up the more precise.
-
-        They leave more of the budget to the dynamics, and training refines them further.
-        """
-        failing = bool(self.stray.any()) or self.by_moments > BADLY_FORECAST
-        return failing and self.by_points < MARGIN * self.by_moments
+        """A tie goes to the points, which have most of their training to come, if that can help."""
+        return self.by_points < self.by_moments * (1 / TIE if self.settled else TIE)
 
 
 def survey_camera(sample: Trajectories, config: Config, descend: Descend) -> tuple[str, Survey]:
@@ -69,10 +67,11 @@ def survey_camera(sample: Trajectories, config: Config, descend: Descend) -> tup
         result = _compare(sample, search.points(), found.codes)
         reason = (
             f"Quick held-out forecasts of the machine's motion keep {result.by_points:.0%} of "
-            f"holding still's error from keypoints, and {result.by_moments:.0%} from moments. "
-            f"Of the moments' coordinates, {result.stray.sum()} follow something else. Moments are "
-            f"replaced only if some do, or if they keep over {BADLY_FORECAST:.0%}."
+            f"holding still's error from keypoints, and {result.by_moments:.0%} from moments."
         )
+        if 1 / TIE < result.by_points / result.by_moments < TIE:
+            left = "little" if result.settled else "much"
+            reason += f" That is a tie, with {left} left for more training of keypoints to gain."
         if result.favours_points:
             search.refine()
             kind, found = "keypoints", search.survey()
@@ -131,16 +130,17 @@ def _compare(sample: Trajectories, points: Tensor, codes: Tensor) -> Comparison:
     """
     every = points.flatten(1)
     forecast = QuickForecasts(sample, every)
-    kept = machine_points(points, forecast(every, every).mean(lengths), forecast).kept
-    places = points[:, kept].flatten(1)
-    targets, cut = torch.cat([places, codes], 1), places.shape[1]
-    results = [forecast(signals, targets) for signals in (places, codes)]
-    on_points = [Misses(*(x[:, :cut] for x in result)).mean(lengths) for result in results]
-    by_points, own = (Misses(*(x[:, cut:] for x in result)).mean() for result in results)
-    stray = (by_points.share > EXPLAINED) & (own.gain < LEAST_GAIN) & (own.share > WELL_FORECAST)
-    grounds = [[errors.share for errors in on_points]]
-    if not stray.all():
-        grounds.append([by_points.share[~stray], own.share[~stray]])
-    logs = torch.tensor([[shares.log().mean() for shares in pair] for pair in grounds])
-    first, second = logs.mean(0).exp().tolist()
-    return Comparison(first, second, stray)
+    kept, foreign, _ = machine_points(points, forecast(every, every).mean(lengths), forecast)
+    places, passing = points[:, kept].flatten(1), points[:, foreign].flatten(1)
+    from_kept = partial(forecast, places)
+    freedoms = find_freedoms(places, from_kept, passing, episodes_of(sample), None).guess
+    forecast, cut = QuickForecasts(sample, freedoms), freedoms.shape[1]
+    targets = torch.cat([freedoms, codes], 1)
+    by_points, own = (forecast(signals, targets).mean() for signals in (freedoms, codes))
+    unreached = own.gain < LEAST_GAIN / 2
+    stray = (by_points.share > EXPLAINED) & unreached & (own.share > WELL_FORECAST)
+    logs = torch.stack([by_points.share, own.share]).log()
+    grounds = [logs[:, :cut], logs[:, cut:][:, ~stray[cut:]]]
+    first, second = torch.stack([x.mean(1) for x in grounds if x.numel()]).mean(0).exp().tolist()
+    settled = own.share[:cut].max() < WELL_FORECAST
+    return Comparison(first, second, stray[cut:], bool(settled))

@@ -18,6 +18,7 @@ from latent_ssm.model.spec import EncoderPart, Guess, Part
 from latent_ssm.model.strides import Strides
 
 SCARCE_WIDTH, SCARCE_BATCH, SCARCE_EPOCHS = 64, 12, 8
+MOST_GATED_INPUTS = 4
 
 
 class Dynamics(NamedTuple):
@@ -42,14 +43,16 @@ def choose_dynamics(
     # With fewer numbers in the data than weights in a layer, the data is soon learned by heart.
     scarce = steps * size < width**2
     width = config.width or (SCARCE_WIDTH if scarce else width)
-    gated = {"gated": True, "mlp": False}.get(config.field, cameras and not scarce)
+    many = len(actions.mean) > MOST_GATED_INPUTS
+    gated = {"gated": True, "mlp": False}.get(config.field, cameras and not (scarce or many))
     field = config.field if config.field != "structured" else "gated" if gated else "mlp"
     FIELDS[field]  # refuses an unknown name before any training
     amount = f"The data has {steps * size:,} numbers, " + (
         "fewer than a layer has weights." if scarce else "more than a layer has weights."
     )
+    why = "The gated field grows too large with this many inputs." if many else amount
     guesses = [
-        Guess(setting="field", choice=field, reason=amount if cameras else "There is no camera."),
+        Guess(setting="field", choice=field, reason=why if cameras else "There is no camera."),
         Guess(setting="width", choice=str(width), reason=amount),
     ]
     first = ENCODERS[encoders[0].kind]
@@ -60,6 +63,8 @@ def choose_dynamics(
         guesses.append(Guess(setting="hidden_states", choice=str(hidden), reason=reason))
         hidden = hidden if config.hidden_states is None else config.hidden_states
         settings = {"hidden": hidden, "rates": pace.rates, "width": width, "gated": gated}
+        if any(part.kind == "keypoints" for part in encoders):
+            settings["inertial"] = False
         layout = Part.model_validate({"kind": "kinematic", "settings": settings})
     learned = any(ENCODERS[part.kind].learned for part in encoders)
     stages = tuple(map(_brief, config.stages)) if scarce and not learned else config.stages

@@ -14,7 +14,9 @@ from latent_ssm.model.strides import Strides
 
 CLIPS = 4  # in a batch; each is two triples of frames from one episode
 FIRST_BLUR = 4.0  # pixels
-FOCUS, SMOOTHNESS, INVERSE = 0.1, 0.08, 0.5  # weights, beside the log of the painting's error
+# Weights, beside the log of the painting's error.
+FOCUS, SMOOTHNESS, TURNING, INVERSE = 0.1, 0.08, 0.4, 0.5
+WELL_PAINTED = 0.75  # of the error removed, from which the first three have their full weight
 
 
 class Painter(nn.Module):
@@ -55,6 +57,20 @@ class Painter(nn.Module):
         return (colour - cover * (self.base + 4 * self.backdrop.view_as(self.base))) / (1 + cover)
 
 
+def _error(misses: Tensor) -> Tensor:
+    """The size of `misses` [3 * clips * 2, C, h, w]."""
+    misses = misses.unflatten(0, (3, -1, 2))
+    # What stays the same through an episode needs no points, whatever it looks like.
+    misses = misses - misses.mean((0, 2), keepdim=True)
+    # The robust error keeps a large thing of changing colour from drawing all the points.
+    return (misses.square().mean(3) / 0.3).log1p().mean() + 1e-4
+
+
+def _length(vectors: Tensor) -> Tensor:
+    """The mean of [..., 2], rounded off near zero."""
+    return (vectors.square().sum(-1) + 0.1).sqrt().mean()
+
+
 class PaintingTask(nn.Module):
     """The detector's loss on `frames`, uint8 [N, C, h, w], whose rows are those of `steps`."""
 
@@ -71,7 +87,7 @@ class PaintingTask(nn.Module):
         self.starts = steps.starts(3)
         self.episodes = self.starts + steps.steps_left[self.starts]  # each one's last row
         self.fresh = True  # whether the points have yet to find the parts
-        self.turning = False
+        self.turning = True
 
     def draw(self, batches: int) -> Tensor:
         """The rows [clips, 2] at which triples start."""
@@ -87,27 +103,24 @@ class PaintingTask(nn.Module):
         """`done` is the share of this round that is over."""
         rows = starts.flatten() + torch.arange(3, device=starts.device)[:, None]  # [3, triples]
         change = self.detector.change(self.frames[rows.flatten()] / 255)
-        if self.turning:
-            # Smoothness then makes a point keep its place on a part, whichever way that faces.
-            before, now, after = change.chunk(3)
-            outer, variances = self.detector(torch.cat([before, after]), 0, precision)
-            first, last = outer.chunk(2)
-            points = torch.cat([first, self.detector(now, 1, precision)[0], last])
-        else:
-            points, variances = self.detector(change, 0, precision)
+        points, variances = self.detector(change, 0, precision)
         done = done if self.fresh else torch.ones_like(done)
         painted = self.painter(points, FIRST_BLUR * (1 - 2 * done).clamp(min=0))
-        misses = (painted - avg_pool2d(change, 2)).unflatten(0, (3, -1, 2))
-        # What stays the same through an episode needs no points, whatever it looks like.
-        misses = misses - misses.mean((0, 2), keepdim=True)
-        # The robust error keeps a large thing of changing colour from drawing all the points.
-        painting = ((misses.square().mean(3) / 0.3).log1p().mean() + 1e-4).log()
+        target = avg_pool2d(change, 2)
+        error = _error(painted - target)
+        # Where most of what changes cannot be painted, still points would otherwise do best.
+        painted_share = (1 - error.detach() / _error(target)).clamp(min=0)
 
         first, middle, last = points.chunk(3)
         bends = first - 2 * middle + last
         focus = (variances + CELL**2).log().mean()
-        roughness = (bends.square().sum(2) + 0.1).sqrt().mean()
-        loss = painting + (2 * done).clamp(max=1) * (FOCUS * focus + SMOOTHNESS * roughness)
+        weight = (2 * done).clamp(max=1) * (painted_share / WELL_PAINTED).clamp(max=1)
+        shaping = FOCUS * focus + SMOOTHNESS * _length(bends)
+        if self.turning:  # or points hop between the arms of a thing that turns
+            some = slice(0, len(first), 2)
+            turned, _ = self.detector(change[some], 1, precision)
+            shaping = shaping + TURNING * _length(turned - first[some])
+        loss = error.log() + weight * shaping
         if self.inverse is None:
             return loss
         # Points that reveal the inputs are on the machine, however small it is in the picture.

@@ -37,6 +37,11 @@ class Misses(NamedTuple):
     def share(self) -> Tensor:
         return self.informed / self.holding_still
 
+    @property
+    def typical_share(self) -> float:
+        """The geometric mean over the targets, of a mean error."""
+        return float(self.share.log().mean().exp())
+
 
 def has_enough_windows(sample: Trajectories) -> bool:
     return len(sample.window_starts(LAGS + HORIZON)) >= FEWEST_WINDOWS

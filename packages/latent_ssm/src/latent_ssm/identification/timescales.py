@@ -9,6 +9,10 @@ from latent_ssm.config import Config
 from latent_ssm.data.arrays import spans_of
 from latent_ssm.data.trajectories import Trajectories
 from latent_ssm.errors import ConfigError, DataError
+from latent_ssm.identification.history import shorter_history
+from latent_ssm.identification.quick_forecasts import standardised
+from latent_ssm.identification.signals import Signals
+from latent_ssm.model.reading import action_vectors
 from latent_ssm.model.spec import Guess, Timing
 from latent_ssm.model.strides import Strides
 
@@ -108,6 +112,11 @@ def choose_timing(
     )
     wanted = max(wanted, lags_to_span(silence, usual))
     lags = config.history or max(LEAST_LAGS, min(round(wanted), longest_window // usual // 3))
+    if sample.description.has_camera and not (config.history or config.stride):
+        inputs = standardised(action_vectors(sample, sample.rows)).double().numpy()
+        signals = Signals.on_a_grid(codes, inputs, time, sample.lengths, dt)
+        longer, lags = shorter_history(signals, usual, lags, LEAST_LAGS)
+        stride, usual, motion = stride * longer // usual, longer, rate * longer * dt
     if lags * usual >= longest_window:
         raise ConfigError(
             f"A history of {lags} at a stride of {usual} needs stretches of {lags * usual + 1} "

@@ -39,7 +39,6 @@ class LatentSSM(Network):
         super().__init__(storage.RunRecord(**dict(spec)), own)
         self.metrics: Json = {}
         # What control and estimation need from the data, on the CPU; see docs/run-format.md.
-        self.samples: dict[str, Tensor] = {}
         self._readout: list[Readout] = []  # a list, so that labels stay out of the state dict
         # The user's modules stay as the user set them.
         weights = (name for name, parameter in self.named_parameters() if parameter.requires_grad)

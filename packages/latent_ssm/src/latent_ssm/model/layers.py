@@ -28,6 +28,15 @@ def ridge(features: Tensor, targets: Tensor, penalty: float) -> Tensor:
     return torch.linalg.solve(gram, features.T @ targets)
 
 
+def spread_out(points: Tensor, count: int) -> tuple[list[int], Tensor]:
+    """`count` of the points [N, k], each the farthest from those before, and the widest gap."""
+    chosen, distance = [0], (points - points[0]).norm(dim=1)
+    for _ in range(count - 1):
+        chosen.append(int(distance.argmax()))
+        distance = distance.minimum((points - points[chosen[-1]]).norm(dim=1))
+    return chosen, distance.max()
+
+
 def no_limits(size: int) -> Tensor:
     """Lower and upper limits [2, size] that hold nothing back."""
     return torch.tensor([[-math.inf], [math.inf]]).repeat(1, size)

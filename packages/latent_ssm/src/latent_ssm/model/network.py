@@ -21,7 +21,7 @@ from latent_ssm.model.solvers import FIXED_STEP, Flow, integrate
 from latent_ssm.model.spec import Spec
 from latent_ssm.model.strides import merge_steps, strides_for
 
-DECODE_ROWS = 256
+DECODE_ROWS = 64
 EVEN = 1e-5  # steps that differ by this share are taken as equal
 UNEVEN_STEPS = 128  # whose exponentials are held at once
 Keywords = Mapping[str, Mapping[str, nn.Module]]  # the user's modules, by part and by keyword
@@ -49,6 +49,7 @@ class Network(nn.Module):
     def __init__(self, spec: Spec, own: Keywords) -> None:
         super().__init__()
         self.spec, self.description, self.timing = spec, spec.description, spec.timing
+        self.samples: dict[str, Tensor] = {}
         streams, inputs = spec.description.streams, spec.description.actions.size
         self.encoders = nn.ModuleList(
             ENCODERS[part.kind](
@@ -88,6 +89,9 @@ class Network(nn.Module):
     @property
     def each_encoder(self) -> list[Encoder]:
         return [module for module in self.encoders if isinstance(module, Encoder)]
+
+    def encoder_of(self, stream: int) -> Encoder:
+        return self.each_encoder[self._encoder_of[stream]]
 
     def decoder_of(self, stream: int) -> Decoder:
         decoder = self.decoders[str(stream)]
@@ -346,10 +350,15 @@ class Network(nn.Module):
         decoder, own = self.decoder_of(stream), codes[..., self.coordinates_of(stream)]
         rows = own.reshape(-1, own.shape[-1]).to(self.device)
         parts = rows.split(DECODE_ROWS) if stream in self.learned_streams else [rows]
-        decoded, encoder = map(decoder, parts), self.each_encoder[self._encoder_of[stream]]
+        decoded = map(decoder, parts)
         if scene is not None and stream in self.spec.scenes:
             episodes = torch.arange(len(rows), device=self.device) * len(scene) // len(rows)
-            recent = Scene.of(scene[:, -self.timing.history :].to(self.device), encoder, decoder)
-            decoded = map(recent.around, decoded, episodes.split(DECODE_ROWS))
+            images = scene[:, -self.timing.history :].to(self.device)
+            fitted = {k: self.samples[f"scene.{stream}.{k}"] for k in ("motion", "weights")}
+            show = partial(
+                Scene.of(images, self.encoder_of(stream), decoder).show,
+                **{name: values.to(self.device) for name, values in fitted.items()},
+            )
+            decoded = map(show, decoded, parts, episodes.split(DECODE_ROWS))
         restored = torch.cat([decoder.restore(part) for part in decoded])
         return restored.reshape(*codes.shape[:-1], *self.description.streams[stream].shape)

@@ -18,6 +18,7 @@ from latent_ssm.training import parallel
 from latent_ssm.training.pool import Batch, Pool, pool_capacity
 
 POOL_STEPS = 2000  # before data larger than a pool moves on to the next
+SMALL_BYTES = 32 << 20
 VALIDATION_WINDOWS = 512
 VALIDATION_POOL = 0.25  # of the training pool's size
 
@@ -73,6 +74,7 @@ class Feed:
         strides = (longest_window(data) - 1) // round(timing.stride_dt / timing.dt)
         self.most_horizon = max(1, strides + 1 - timing.lags)
         self.holds: tuple[int, ...] = ()  # all that the present pool depends on
+        self.small: dict[tuple[int, ...], Pool] = {}  # spares reading frames again after a decoder
 
     def _length_for(self, stage: Stage) -> int:
         """Horizons are stated for a history of 4, and grow with it."""
@@ -100,7 +102,10 @@ class Feed:
         if due != self.holds:
             seed = [self.model.config.seed, turn]
             rows = sample_stretches(self.usable, self.capacity, self.piece, seed)
-            self.pool, self.holds = Pool(self.model, rows, self.for_decoder), due
+            self.pool = self.small.get(due) or Pool(self.model, rows, self.for_decoder)
+            if not self.for_decoder and sum(x.nbytes for x in self.pool.prepared) < SMALL_BYTES:
+                self.small = {due: self.pool}
+            self.holds = due
         self.pool.codes, self.new_stage = None, False
         if "encoder" not in self.stage.trains or not self.model.learned_streams:
             self.pool.freeze()

@@ -13,6 +13,7 @@ from latent_ssm.model.excerpt import take_excerpt
 from latent_ssm.model.gaps import variance_of_known
 from latent_ssm.model.reading import action_vectors
 from latent_ssm.model.readout import Readout
+from latent_ssm.model.roadmap import draw_roadmap
 from latent_ssm.training.bands import calibrate_bands
 from latent_ssm.training.feed import Feed
 from latent_ssm.training.inputs import judge_inputs
@@ -48,6 +49,11 @@ def finish(model: LatentSSM, training: Feed, validation: Feed, readout_steps: in
         rows = pool.data.rows[pool.rows(batch.starts, lags)[:, -1].cpu().numpy()]
         _fit_readout(model, training.data, states, rows, readout_steps)
 
+    roadmap = {}
+    if model.description.has_camera:
+        before = model.output(states.to(model.device)).cpu()
+        moves = (batch.codes[:, -1] - batch.codes[:, -2]).nan_to_num().cpu()  # a sensor may be out
+        roadmap = draw_roadmap(states, before, before + moves)
     actions, codes = batch.actions[:, lags - 1].cpu(), pool.codes[pool.starts(model.span)]
     if model.samples:
         states = torch.cat([model.samples["states"], states])
@@ -60,11 +66,11 @@ def finish(model: LatentSSM, training: Feed, validation: Feed, readout_steps: in
     ends = codes.nan_to_num(torch.inf).amin(0), codes.nan_to_num(-torch.inf).amax(0)
     model.code_range.copy_(torch.stack(ends))
     model.bounds.copy_(_bounds(model, states).clamp(*model.sensor_limits()))
-    choose_scenes(model, validation.data)
     kept = slice(None, None, -(-len(states) // KEPT_STATES))
     anchors = [torch.from_numpy(sketch(training.data))]
     anchors += [model.samples["sketch"]] if "sketch" in model.samples else []
     model.samples = take_excerpt(model, training.data) | {
+        **roadmap,
         "sketch": torch.cat(anchors),
         "states": states[kept].clone(),
         "actions": actions[kept].clone(),
@@ -72,6 +78,7 @@ def finish(model: LatentSSM, training: Feed, validation: Feed, readout_steps: in
         "validation_actions": held.actions.cpu(),
         "validation_dts": held.dts.cpu(),
     }
+    choose_scenes(model, validation.pool)
     judge_inputs(model, pool)
     calibrate_bands(model, pool, validation.pool)
 

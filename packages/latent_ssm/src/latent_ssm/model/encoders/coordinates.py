@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from latent_ssm.model.layers import ridge
+from latent_ssm.model.layers import ridge, spread_out
 
 FEATURES = 48
 SAMPLE = 3000
@@ -29,11 +29,8 @@ class Coordinates(NamedTuple):
 def unexplained(features: Tensor, known: Tensor, sample: Tensor) -> Tensor:
     """What is left of features [N, K] after a smooth regression on the coordinates [N, Q]."""
     points = known[sample]
-    centres, distance = [0], (points - points[0]).norm(dim=1)
-    for _ in range(min(len(known) // 25, 40 * known.shape[1])):
-        centres.append(int(distance.argmax()))
-        distance = distance.minimum((points - points[centres[-1]]).norm(dim=1))
-    width = 3 * distance.max().clamp(min=1e-3)
+    centres, gap = spread_out(points, 1 + min(len(known) // 25, 40 * known.shape[1]))
+    width = 3 * gap.clamp(min=1e-3)
     bumps = (-0.5 * (torch.cdist(known, points[centres]) / width) ** 2).exp()
     basis = torch.cat([bumps, known, torch.ones(len(known), 1)], 1)
     left: Tensor = features - basis @ ridge(basis, features, 1e-6 * len(basis))

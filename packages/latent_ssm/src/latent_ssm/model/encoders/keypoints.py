@@ -7,12 +7,14 @@ from torch.nn.functional import avg_pool2d, pad, silu
 from latent_ssm.data.description import Stream
 from latent_ssm.model.encoders.base import register_encoder
 from latent_ssm.model.encoders.features import FeatureEncoder
+from latent_ssm.model.encoders.moments import Moments
 from latent_ssm.model.encoders.stabiliser import Stabiliser, shifted
 from latent_ssm.model.images import ENCODER_PIXELS, Frames
 
 POINTS = 24
 CELL = 4  # pixels in the side of a heat map's cell
 WIDTH = 24
+MOMENT_PIXELS = 2.0  # the spread of each moment, beside that of the points
 FAINTEST = -30.0  # a logarithm; smaller weights would become denormal numbers, which are slow
 
 
@@ -72,8 +74,9 @@ class Detector(nn.Module):
 
 @register_encoder("keypoints")
 class KeypointEncoder(FeatureEncoder):
-    """Its features are the x and y of the `kept` points.
+    """Its features are the x and y of the `kept` points, and then so many `moments` of the frame.
 
+    Points tell which part is where. Moments change more smoothly, and so are the more precise.
     With `stabilised`, the view's own shift is one more point, numbered `POINTS`: a camera may be
     part of the machine.
     """
@@ -81,10 +84,11 @@ class KeypointEncoder(FeatureEncoder):
     kept: Tensor
 
     def __init__(
-        self, stream: Stream, *, coordinates: int, kept: list[int], stabilised: bool
+        self, stream: Stream, *, coordinates: int, kept: list[int], stabilised: bool, moments: int
     ) -> None:
-        super().__init__(stream, coordinates=coordinates, size=2 * len(kept))
+        super().__init__(stream, coordinates=coordinates, size=2 * len(kept) + moments)
         self.frames = Frames(stream, ENCODER_PIXELS)
+        self.moments = Moments(self.frames.shape, moments) if moments else None
         self.stabiliser = Stabiliser(self.frames.shape) if stabilised else None
         self.detector = Detector(self.frames.shape).requires_grad_(False)
         self.register_buffer("kept", torch.tensor(kept), persistent=False)
@@ -102,7 +106,11 @@ class KeypointEncoder(FeatureEncoder):
         return torch.cat([self.detector(self.detector.change(frames))[0], offsets[:, None]], 1)
 
     def prepare(self, *observations: Tensor) -> Tensor:
-        return self.points(*self.steady(*observations))[:, self.kept].flatten(1)
+        frames, offsets = self.steady(*observations)
+        places = self.points(frames, offsets)[:, self.kept].flatten(1)
+        if self.moments is None:
+            return places
+        return torch.cat([places, MOMENT_PIXELS * self.moments(frames)], 1)
 
     def followed(self, images: Tensor) -> Tensor:
         points = self.points(*self.steady(images))

@@ -14,7 +14,8 @@ from latent_ssm.model.spec import Spec
 class KinematicLayout(Layout):
     """A state is finite differences of the history, plus a learned correction.
 
-    `rates` gives each q' per second at v = 1.
+    `rates` gives each q' per second at v = 1. Unless the machine is `inertial`, as one that is
+    pushed along a table is not, training departs from that as readily as from any other rate.
     """
 
     rates: Tensor
@@ -27,13 +28,14 @@ class KinematicLayout(Layout):
         width: int,
         gated: bool,
         integrators: Sequence[int] = (),
+        inertial: bool = True,
     ) -> None:
         seen, lags = spec.coordinates, spec.timing.lags
         super().__init__(spec, 2 * seen + hidden)
         self.free_origins(list(integrators), places=list(integrators))
         self.velocities = list(range(seen, 2 * seen))
         self.input_lags = list(range(2 * seen, self.size))
-        self.uneven = spec.timing.uneven
+        self.uneven, self.inertial = spec.timing.uneven, inertial
         self.register_buffer("rates", torch.tensor(rates), persistent=False)
         self.time_unit = float(self.rates.square().mean().rsqrt())
         features = seen + (lags - 1) * (seen + self.inputs + self.uneven)
@@ -66,7 +68,8 @@ class KinematicLayout(Layout):
                 b[row, lag] = decay
             elif self.inputs:
                 a[row, row - self.inputs] = decay
-        freedom[: self.coordinates] = 0.1  # leave q' = v unless the data insists
+        if self.inertial:
+            freedom[: self.coordinates] = 0.1  # leave q' = v unless the data insists
         return prior
 
     def stops(self, stops: Tensor) -> Tensor:
