@@ -4,8 +4,9 @@ import importlib
 import importlib.util
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -35,6 +36,28 @@ class Scene(Protocol):
         """[P, 2]: the marked points."""
 
 
+class Task:
+    """A scene that can be planned in. It takes `repeat` steps of its env for each frame."""
+
+    inputs: int
+    repeat: int
+
+    def step(self, action: np.ndarray) -> None:
+        for _ in range(self.repeat):
+            self.advance(action)
+
+    def advance(self, action: np.ndarray) -> None:
+        self.env.step(action)
+
+    def pose(self) -> np.ndarray:
+        """What a goal fixes."""
+        raise NotImplementedError
+
+    def meets(self, goal: np.ndarray) -> bool:
+        """Whether the pose is near enough to `goal`, by the published rule."""
+        raise NotImplementedError
+
+
 def shrink(picture: np.ndarray) -> np.ndarray:
     return np.array(Image.fromarray(picture).resize((SIDE, SIDE), Image.Resampling.BOX))
 
@@ -58,13 +81,16 @@ class Pendulum:
         return np.array([[np.sin(self._info["theta"]), np.cos(self._info["theta"])]])
 
 
-class ControlSuite:
+class ControlSuite(Task):
     """A task of dm_control, at two env steps a frame. Points are in the plane of `axes`."""
+
+    repeat = 2
 
     def __init__(
         self, task: tuple[str, str], marks: list[str], axes: list[int], origin: str | None = None
     ) -> None:
         os.environ.setdefault("MUJOCO_GL", "osmesa")
+        os.environ.setdefault("DISABLE_RENDER_THREAD_OFFLOADING", "1")  # it fails noisily at exit
         from dm_control import suite
 
         self.env = suite.load(*task, task_kwargs={"time_limit": np.inf})
@@ -79,9 +105,11 @@ class ControlSuite:
         self.env.task.random.seed(seed)
         self.env.reset()
 
-    def step(self, action: np.ndarray) -> None:
-        for _ in range(2):
-            self.env.step(action)
+    def pose(self) -> np.ndarray:
+        return self.env.physics.data.qpos.copy()
+
+    def meets(self, goal: np.ndarray) -> bool:
+        return bool((np.abs(self.pose() - goal) < 0.05).all())
 
     def frame(self) -> np.ndarray:
         plain = {"reflection": False}
@@ -102,8 +130,9 @@ def _world_model_env(module: str) -> Any:
     return importlib.import_module(f"stable_worldmodel.envs.{module}.env")
 
 
-class TwoRoom:
-    dt, inputs = 0.2, 2
+class TwoRoom(Task):
+    dt, inputs, repeat = 0.2, 2, 2
+    WALL = 112
 
     def __init__(self) -> None:
         self.env = _world_model_env("two_room").TwoRoomEnv()
@@ -111,9 +140,11 @@ class TwoRoom:
     def reset(self, seed: int) -> None:
         self.env.reset(seed=seed)
 
-    def step(self, action: np.ndarray) -> None:
-        for _ in range(2):
-            self.env.step(action)
+    def pose(self) -> np.ndarray:
+        return self.points()[0]
+
+    def meets(self, goal: np.ndarray) -> bool:
+        return bool(np.linalg.norm(self.pose() - goal) < 16)
 
     def frame(self) -> np.ndarray:
         return shrink(self.env.render())
@@ -122,8 +153,8 @@ class TwoRoom:
         return self.env.agent_position.numpy()[None].copy()
 
 
-class PushT:
-    dt, inputs = 0.1, 2
+class PushT(Task):
+    dt, inputs, repeat = 0.1, 2, 1
     ENDS = ((-60, 15), (60, 15), (0, 120))
 
     def __init__(self) -> None:
@@ -141,8 +172,12 @@ class PushT:
         goal = np.clip(block + 0.2 * (block - self.env.window_size / 2), 100, 412)
         return np.clip(0.5 * action + (goal - self.env.agent.position) / 400, -1, 1)
 
-    def step(self, action: np.ndarray) -> None:
-        self.env.step(action)
+    def pose(self) -> np.ndarray:
+        block = self.env.block
+        return np.array([*self.env.agent.position, *block.position, block.angle % (2 * np.pi)])
+
+    def meets(self, goal: np.ndarray) -> bool:
+        return bool(self.env.eval_state(goal, self.pose())[0])
 
     def frame(self) -> np.ndarray:
         return shrink(self.env.render())
@@ -173,13 +208,19 @@ def make_scene(name: str) -> Scene:
     return SCENES[name]() if name in SCENES else DrawnMachine(int(name.removeprefix("drawn-")))
 
 
-def _episode(scene: Scene, seed: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def inputs_of(scene: Scene, seed: int) -> Iterator[np.ndarray]:
+    """Those of the episode that `seed` records, one for each frame."""
     rng, noise = np.random.default_rng(seed), np.zeros(scene.inputs)
+    while True:
+        noise = np.clip(0.6 * noise + 0.55 * rng.standard_normal(scene.inputs), -1, 1)
+        yield np.float32(scene.steer(noise) if isinstance(scene, PushT) else noise)
+
+
+def _episode(scene: Scene, seed: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     scene.reset(seed)
     frames, actions, points = [scene.frame()], [], [scene.points()]
-    for _ in range(STEPS):
-        noise = np.clip(0.6 * noise + 0.55 * rng.standard_normal(scene.inputs), -1, 1)
-        actions.append(np.float32(scene.steer(noise) if isinstance(scene, PushT) else noise))
+    for action in islice(inputs_of(scene, seed), STEPS):
+        actions.append(action)
         scene.step(actions[-1])
         frames.append(scene.frame())
         points.append(scene.points())

@@ -13,6 +13,8 @@ import torch
 from benchmarks import jobs, scene_footage, scene_sets, scoring
 from benchmarks.jobs import OURS, Job, Scores
 from latent_ssm import LatentSSM, Trajectories
+from latent_ssm.model.readout import Readout
+from latent_ssm.training.pool import Pool
 
 FOOTAGE = {"apple": scene_footage.apple, "humanoid": scene_footage.humanoid}
 DRAWN = [f"drawn-{seed}" for seed in range(20)]
@@ -26,9 +28,22 @@ def start_rows(data: Trajectories, history: int, steps: int) -> np.ndarray:
     return rows[rows + steps < data.spans[:, 1:]]
 
 
+@torch.no_grad()
+def probe_for(model: Any, training: Trajectories) -> Readout:
+    """That of `scoring.Probed`. Our model encodes each frame once, not once for each history."""
+    if not isinstance(model, LatentSSM):
+        return scoring.Probed(model, training).probe
+    pool, lags = Pool(model, training), model.timing.lags
+    pool.freeze()
+    windows = pool.batch(pool.starts(lags), lags)
+    states = model.observe(windows.codes, windows.actions, windows.dts)
+    labels = training.labels[training.rows[pool.rows(windows.starts, lags)[:, -1]]]
+    return Readout(states.shape[1], [None] * labels.shape[1]).fit(states, torch.tensor(labels))
+
+
 def point_errors(model: Any, training: Trajectories, test: Trajectories, steps: int) -> Scores:
     """The mean distance of marked points from the truth, as a probe reads them from the state."""
-    probe, rows = scoring.Probed(model, training).probe, start_rows(test, model.history, steps)
+    probe, rows = probe_for(model, training), start_rows(test, model.history, steps)
     state = scoring.encode(model, test, rows)
     final = model.rollout(state, test.actions[scoring.following(rows, steps)])[:, -1]
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from latent_ssm.control import checks
+from latent_ssm.control.detours import Detours
 from latent_ssm.control.goals import Goal
 from latent_ssm.errors import ControlError
 from latent_ssm.model.api import LatentSSM
@@ -43,8 +44,11 @@ class Tracking:
         dt: float,
         weights: Mapping[str, float] | None = None,
         move_weights: Values = None,
+        detours: bool = False,
     ) -> None:
         self.goal, self.weights, self._dt = goal, goal.weights(weights), dt
+        mapped = detours and len(goal.targets) == 1 and "roadmap.links" in model.samples
+        self._detours = Detours(model, goal, self.weights) if mapped else None
         # The model is untrained for inputs that are rougher than the data's.
         scale = model.actions.scale
         changes = model.samples["validation_actions"].diff(dim=1).square().mean((0, 1)).sqrt()
@@ -65,15 +69,19 @@ class Tracking:
         rows = (times / self._dt).round().clip(max=len(self.goal.targets) - 1)
         return self.goal.targets[rows.astype(int)]
 
-    def distances(self, features: np.ndarray, times: np.ndarray) -> np.ndarray:
-        """[..., H], in spreads of the data, for features [..., H, k]."""
-        return np.sqrt(np.square(features - self.targets(times)) @ self.weights)
+    def distances(self, states: Tensor, codes: Tensor, times: np.ndarray) -> np.ndarray:
+        """[..., H], in spreads of the data, for states [..., H, D] and their coordinates."""
+        features = self.goal.features(states, codes).numpy()
+        straight = np.sqrt(np.square(features - self.targets(times)) @ self.weights)
+        if self._detours is None:
+            return straight
+        return straight + np.fmax(self._detours(features, codes.numpy()) - straight, 0)
 
     def __call__(self, rollouts: Rollouts) -> Tensor:
         """For a search that samples. Unsquared distances keep pulling near the target, and late
         steps count most, so that a plan may first move away."""
         states, codes, actions, times = rollouts
-        distances = self.distances(self.goal.features(states, codes).numpy(), times)
+        distances = self.distances(states, codes, times)
         moves = np.square(np.diff(actions.numpy(), axis=1)).sum(1) @ self.move_prices
         speeding = (states[..., self._velocities].abs() / self._top_speeds - 1).relu().sum((1, 2))
         costs = distances @ np.linspace(0.2, 1, len(times)) + moves

@@ -56,6 +56,7 @@ class Planner(Controller):
         output_low: Mapping[str, float] | None = None,
         output_high: Mapping[str, float] | None = None,
         load_seconds: float | None = None,
+        detours: bool = True,
         horizon: int | None = None,
         search: SearchName = "auto",
         candidates: int = 256,
@@ -78,6 +79,7 @@ class Planner(Controller):
         self._search = "sampling" if limits.discrete else search
         self._candidates, self._seed = count("candidates", candidates, MOST_CANDIDATES), seed
         self._iterations, self._weights = count("iterations", iterations), (weights, move_weights)
+        self._detours = detours
         self._near = max(NEAR_STEPS, 2 * model.timing.lags)  # a long history means slow motion
         self._far, self.horizon = max(FAR_STEPS, 2 * self._near), max(FAR_STEPS, self._near)
         self._path: np.ndarray | None = None  # [H, D], that Gauss-Newton last expected
@@ -104,7 +106,8 @@ class Planner(Controller):
 
     def _aim_at(self, given: Values, sequence: bool) -> None:
         self.aim = goal = Goal(self.observer.dynamics, given, sequence)
-        self.cost, self._swinging = Tracking(self.model, goal, self.dt, *self._weights), False
+        self.cost = Tracking(self.model, goal, self.dt, *self._weights, self._detours)
+        self._swinging = False
 
     def reset(self) -> None:
         super().reset()
@@ -208,5 +211,5 @@ class Planner(Controller):
     def _distances(
         cost: Tracking, states: np.ndarray, codes: np.ndarray, times: np.ndarray
     ) -> np.ndarray:
-        features = cost.goal.features(*(torch.from_numpy(x).float() for x in (states, codes)))
-        return cost.distances(features.numpy(), times) / np.sqrt(cost.weights.max())
+        path, shown = (torch.from_numpy(x).float() for x in (states, codes))
+        return cost.distances(path, shown, times) / np.sqrt(cost.weights.max())
