@@ -251,6 +251,12 @@ def test_gaps_holes_and_wraps_are_reported(table):
         assert text in "\n".join(notes)
 
 
+def test_a_garbled_first_value_is_no_row_of_units(table):
+    with pytest.raises(DataError, match=r"1\.2x3"):
+        read(table("y\n1.2x3\n2\n3\n4\n5\n"), outputs="y", dt=1)
+    assert read(table("y\n1/min\n2\n3\n4\n"), outputs="y", dt=1).steps == 2
+
+
 def test_an_empty_row_without_time_stamps_is_a_lost_sample(table):
     data = read(table("u,y\n1,1\n\n1,2\n,\n1,4\n1,5\n,\n"), inputs="u", dt=1)
     assert data[0].times.tolist() == [0, 1, 2, 3, 4]

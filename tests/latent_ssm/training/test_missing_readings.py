@@ -1,5 +1,7 @@
 """Sensors that are read now and then, from the dataset to the planner."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -11,6 +13,8 @@ from latent_ssm.data import missing
 from latent_ssm.errors import DataError
 from latent_ssm.model.gains import NoisyLinear, kalman_gains
 from latent_ssm.model.gaps import bridged, latest
+from latent_ssm.training.gauss_newton import Simulation
+from latent_ssm.training.pool import Pool
 
 NAN = np.nan
 pytestmark = pytest.mark.filterwarnings("ignore::latent_ssm.errors.ExtrapolationWarning")
@@ -56,7 +60,8 @@ def test_a_sensor_read_once_in_ten_rows_is_forecast_at_every_row(model):
 def test_evaluation_scores_the_readings_that_there_are(model, tmp_path):
     _, y, u = record(1500, 1)
     y[700:800, 1] = NAN
-    result = latent_ssm.evaluate(model, as_data(y, u))
+    as_data(y, u).save(tmp_path / "holes.h5")
+    result = latent_ssm.evaluate(model, Trajectories.load(tmp_path / "holes.h5"))
     assert result.verdict.passed
     assert [c.fit_percent for c in result.simulation.channels] == pytest.approx([99, 99], abs=0.6)
     assert "left out, where a sensor is not read" in " ".join(result.scope.notes)
@@ -107,6 +112,17 @@ def test_a_model_of_whole_rows_takes_a_log_with_holes():
 def test_the_kinematic_model_learns_across_holes():
     model = trained(*record(2000, 0, 4)[1:], field="mlp", steps=300)
     assert (fits(model, *record(300, 1, 4)) > 90).all()
+
+
+@pytest.mark.parametrize(("ringing", "counted"), [(0, False), (3, True)])
+def test_only_a_forecast_that_rings_between_readings_is_pulled_back(model, ringing, counted):
+    model = copy.deepcopy(model)
+    model.layout.linear[1] += ringing * model.layout.linear[0]
+    pool = Pool(model, as_data(*record(1000, 1)[1:]))
+    pool.freeze()
+    simulation = Simulation(model, [], pool.batch(torch.arange(0, 700, 23), 150))
+    simulation.prefer_smooth()
+    assert simulation.run()[1][~simulation.known].any() == counted
 
 
 def test_a_sensor_with_hardly_a_reading_is_refused():

@@ -95,7 +95,7 @@ class DiskRows:
             stretch = rows[self.offsets[part] : self.offsets[part + 1]]
             with reading(path):
                 self._array(part).read_direct(stretch)
-            check_finite(f"In {path}, {key}", stretch)
+            check_finite(f"In {path}, {key}", stretch, sensors=stretch.ndim == 2)
         return rows
 
 

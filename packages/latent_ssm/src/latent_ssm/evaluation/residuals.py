@@ -47,7 +47,7 @@ def correlate_residuals(model: LatentSSM, stretch: Trajectories) -> Correlations
     cross = [correlation(error, applied, lags) for error in errors for applied in inputs]
     return Correlations(
         own[:, lags:],
-        BOUND / np.sqrt(count),
+        BOUND / np.sqrt(max(1, (~np.isnan(true)).sum(0).min())),
         np.reshape(cross, (*pairs, 2 * lags + 1)),
         BOUND * np.sqrt((own @ of_inputs.T).clip(0.1) / count),  # Bartlett's formula
     )

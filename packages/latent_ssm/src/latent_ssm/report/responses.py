@@ -84,6 +84,9 @@ def estimate_spectra(data: Trajectories) -> Spectra | None:
     power = np.square(abs(u)).sum(2)
     shown = (unexplained < 1 - LEAST_COHERENCE)[..., None] & (power > 1e-5 * power.max(0))[:, None]
     speeds = 2 * np.pi * np.fft.rfftfreq(length, data.dt)[1:]
+    # A sensor shows nothing beyond half the rate at which it is read.
+    shares = np.hstack([1 - np.isnan(values[:]).mean(0) for values in data.streams.values()])
+    shown &= (speeds[:, None] * data.dt <= np.pi * shares + 1e-9)[..., None]
     return Spectra(speeds, np.where(shown & (gains != 0), gains, np.nan))
 
 

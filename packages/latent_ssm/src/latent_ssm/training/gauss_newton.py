@@ -22,6 +22,8 @@ from latent_ssm.training.pool import Batch
 DRIFT = 0.1  # steps: a window whose stamps keep this close to an even grid is stepped evenly
 PROBES = 12  # rows for each window, where there are windows enough
 CHUNK_STEPS = 30_000  # of rows times steps at once, to stay in the processor's cache
+SMOOTHNESS = 0.5  # beside the errors at a slow sensor's readings
+USUAL_BEND = 0.25  # of its change between readings: a lag strays so far when its input steps
 Result = TypeVar("Result")
 Cell = Callable[..., Tensor]  # states [..., D] and more -> the next states, and then any outputs
 
@@ -61,7 +63,29 @@ class Simulation:
             share = float(1 - self.codes[:, : model.code_lags].isnan().float().mean((0, 1)).max())
             self.block = round(1 / max(share, 1 / self.horizon))
             self.counts = self.known * self._in_blocks(self.known.float()).clamp(min=1e-9).rsqrt()
-            self.targets = self.targets.nan_to_num()
+            lines = bridged(self.codes) if self.block > 1 else self.codes.nan_to_num()
+            self.targets = lines[:, model.code_lags :][:, : self.horizon]
+
+    @torch.no_grad()
+    def prefer_smooth(self) -> None:
+        """Count, a little, where a slow sensor's forecast strays far from the line between readings.
+
+        Where the inputs change in step with those readings, nothing else settles what it does in
+        between. The weight is relative, so a sensor that clearly does stray may go on doing so.
+        """
+        if self.counts is None or self.block == 1:
+            return
+        counts, between = self.counts, ~self.known & (self.known.flip(1).cumsum(1).flip(1) > 0)
+        between &= self.codes.isnan()[:, : self.model.code_lags].float().mean((0, 1)) >= 0.5
+        self.counts = counts + between
+        squares = self.run()[1].square()
+        read, strayed = ((squares * part).sum((0, 1)) for part in (self.known, between))
+        # The line's slope, times the rows between readings, is the change from one to the next.
+        rows = between.sum((0, 1)) / self.known.sum((0, 1)) + 1
+        changes = (self.targets.diff(dim=1) * between[:, 1:] * rows).square().sum((0, 1))
+        excess = (1 - USUAL_BEND**2 * changes / strayed).clamp(min=0)
+        weights = (SMOOTHNESS * excess * read / strayed).sqrt().nan_to_num(0, 0).clamp(max=1)
+        self.counts = counts + between * weights
 
     def _in_blocks(self, values: Tensor) -> Tensor:
         """[H, Q]: the mean of `values` [B, H, Q] over the windows, and over each block of leads."""
@@ -98,7 +122,7 @@ class Simulation:
             errors = torch.where(self.targets <= self.stops[0] + 1e-5, errors.relu(), errors)
             errors = torch.where(self.targets >= self.stops[1] - 1e-5, -(-errors).relu(), errors)
         if self.counts is not None:
-            errors = torch.where(self.known, errors * self.counts, 0)
+            errors = torch.where(self.counts > 0, errors * self.counts, 0)
         return states[:, : self.horizon], errors
 
     def _step(self, shared: Tensor | None, states: Tensor, actions: Tensor, dts: Tensor) -> Tensor:

@@ -18,6 +18,7 @@ VALUE = re.compile(
     r"[+\-\u2212]?[.,]?\d[\d\s.,:/'+\-TZE]*([AP]M)?|[+-]?inf|true|false",
     re.IGNORECASE,
 )
+GARBLED = re.compile(r"[+-]?\d[^/]*\d")
 
 
 class Header(NamedTuple):
@@ -86,7 +87,10 @@ def find_header(where: str, rows: list[list[str]], options: Options) -> Header:
         + 1
         + int(value[best + 1 :, numeric if numeric.any() else slice(None)].any(axis=1).argmax())
     )
-    while start > best + 1 and not text[start - 1].any():  # missing samples, not units
+    # Missing or garbled samples are no units.
+    while start > best + 1 and all(
+        map(GARBLED.fullmatch, np.array(cells[start - 1])[text[start - 1]])
+    ):
         start -= 1
     units = dict(zip(names, cells[best + 1], strict=True)) if start > best + 1 else {}
     return Header(

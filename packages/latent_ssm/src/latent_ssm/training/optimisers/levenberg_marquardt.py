@@ -79,6 +79,7 @@ class LevenbergMarquardt(Optimiser):
         count, horizon, _ = self.batch.tolist()
         batch = draw_windows(self.feed, count, horizon, generator, self.chances)
         simulation = Simulation(self.model, self.parameters, batch)
+        simulation.prefer_smooth()
         start = self.descent.weights().float().requires_grad_()
         states, errors = simulation.run(start)
         loss = loss_of(simulation, errors.detach())
