@@ -68,7 +68,7 @@ class Simulation:
 
     @torch.no_grad()
     def prefer_smooth(self) -> None:
-        """Count, a little, where a slow sensor's forecast strays far from the line between readings.
+        """Count, a little, where a slow sensor's forecast is far from the line between readings.
 
         Where the inputs change in step with those readings, nothing else settles what it does in
         between. The weight is relative, so a sensor that clearly does stray may go on doing so.
