@@ -18,6 +18,7 @@ from latent_ssm.model.encoders.coordinates import FEATURES, SAMPLE, Coordinates,
 MOST_COORDINATES = 16
 WORTH_A_COORDINATE = 1.1  # the size of a new motion over its forecasts' error; noise gives 1
 FAINT = 0.05  # of the largest motion
+MOVING = 0.25  # of its spread, that a motion has within episodes
 MOST_REFUSALS = 3
 CANDIDATES, TRIED = 12, 4  # patterns, and those mixes of them that the inputs reach most
 CLUTTER = 0.1  # of the patterns' variance
@@ -82,14 +83,17 @@ def find_freedoms(
             found = found or known.shape[1]
             if count is None:
                 break
-        elif known.shape[1] and driven and (faint or foreign.numel()):
-            own = standardised(_left(guess[:, None], known, passing))
-            if forecast(own).mean().gain < LEAST_GAIN:
-                passing, refusals = torch.cat([passing, own], 1), refusals + 1
-                left = _moving(_left(features[rows], known[rows], passing[rows]), episodes[rows])
-                continue
+        elif known.shape[1]:
+            motion = left @ direction[:, None]
+            scenery = _moving(motion, episodes[rows]).std() < MOVING * motion.std()
+            if scenery or (driven and (faint or foreign.numel())):
+                own = standardised(_left(guess[:, None], known, passing))
+                if scenery or forecast(own).mean().gain < LEAST_GAIN:
+                    passing, refusals = torch.cat([passing, own], 1), refusals + 1
+                    left = _left(features[rows], known[rows], passing[rows])
+                    continue
         known = _joined(known, guess)
-        left = _moving(_left(features[rows], known[rows], passing[rows]), episodes[rows])
+        left = _left(features[rows], known[rows], passing[rows])
     return Coordinates(known.float(), known.float(), torch.tensor(True), found or known.shape[1])
 
 

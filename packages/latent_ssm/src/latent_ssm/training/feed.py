@@ -102,6 +102,8 @@ class Feed:
         if due != self.holds:
             seed = [self.model.config.seed, turn]
             rows = sample_stretches(self.usable, self.capacity, self.piece, seed)
+            if self.holds:
+                del self.pool  # or two would be held at once
             self.pool = self.small.get(due) or Pool(self.model, rows, self.for_decoder)
             if not self.for_decoder and sum(x.nbytes for x in self.pool.prepared) < SMALL_BYTES:
                 self.small = {due: self.pool}
