@@ -88,7 +88,7 @@ def find_freedoms(
             scenery = _moving(motion, episodes[rows]).std() < MOVING * motion.std()
             if scenery or (driven and (faint or foreign.numel())):
                 own = standardised(_left(guess[:, None], known, passing))
-                if scenery or forecast(own).mean().gain < LEAST_GAIN:
+                if scenery or forecast(own).mean().gain < (LEAST_GAIN if faint else LEAST_GAIN / 2):
                     passing, refusals = torch.cat([passing, own], 1), refusals + 1
                     left = _left(features[rows], known[rows], passing[rows])
                     continue

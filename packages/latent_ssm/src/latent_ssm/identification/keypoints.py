@@ -66,6 +66,7 @@ def machine_points(points: Tensor, errors: Misses, forecast: QuickForecasts) -> 
         others = forecast(points[:, kept].flatten(1), points.flatten(1)).mean(lengths)
         kept |= moving & (others.share < EXPLAINED)
         foreign &= others.share > 1 - LEAST_GAIN
+        foreign &= errors.holding_still > errors.holding_still[kept].median() / 4  # not idle
     return Choice(
         kept.nonzero()[:, 0], foreign.nonzero()[:, 0], f"{reason}, or that move with those"
     )

@@ -83,4 +83,5 @@ def pool_capacity(model: Network, data: Trajectories, for_decoder: bool) -> int:
     """The most rows that one pool takes."""
     first = next(read_rows(data.select(data.spans[:1, :1] + [0, 1])))
     row_bytes = sum(part.nbytes for part in _cacheable(model, for_decoder, first))
-    return min(POOL_FRAMES if model.learned_streams else POOL_READINGS, POOL_BYTES // row_bytes)
+    most = POOL_BYTES * 2 // 3 if for_decoder else POOL_BYTES  # starting a decoder takes the rest
+    return min(POOL_FRAMES if model.learned_streams else POOL_READINGS, most // row_bytes)
