@@ -18,7 +18,7 @@ from latent_ssm.model.encoders.coordinates import FEATURES, SAMPLE, Coordinates,
 MOST_COORDINATES = 16
 WORTH_A_COORDINATE = 1.1  # the size of a new motion over its forecasts' error; noise gives 1
 FAINT = 0.05  # of the largest motion
-MOVING = 0.25  # of its spread, that a motion has within episodes
+MOVING = 0.25  # of the first coordinate's share of motion within episodes; less is scenery
 MOST_REFUSALS = 3
 CANDIDATES, TRIED = 12, 4  # patterns, and those mixes of them that the inputs reach most
 CLUTTER = 0.1  # of the patterns' variance
@@ -84,11 +84,15 @@ def find_freedoms(
             if count is None:
                 break
         elif known.shape[1]:
-            motion = left @ direction[:, None]
-            scenery = _moving(motion, episodes[rows]).std() < MOVING * motion.std()
+            first, last = (
+                _moving(x, episodes[rows]).std() / x.std()
+                for x in (known[rows, :1], left @ direction[:, None])
+            )
+            scenery = last < MOVING * first
             if scenery or (driven and (faint or foreign.numel())):
                 own = standardised(_left(guess[:, None], known, passing))
-                if scenery or forecast(own).mean().gain < (LEAST_GAIN if faint else LEAST_GAIN / 2):
+                least = LEAST_GAIN if faint else LEAST_GAIN / 2
+                if not driven or forecast(own).mean().gain < least:
                     passing, refusals = torch.cat([passing, own], 1), refusals + 1
                     left = _left(features[rows], known[rows], passing[rows])
                     continue
@@ -108,24 +112,20 @@ def further_freedoms(
     patterns = (patterns - patterns.mean(0))[:, :FEATURES].double()
     rows = torch.randperm(len(known))[:SAMPLE]
     left = unexplained(patterns[rows], known[rows].double(), torch.arange(len(rows)))
-    found, cluttered = known, bool(left.var(0).sum() > CLUTTER * patterns.var(0).sum())
-    left = _moving(left, episodes_of(sample)[rows])
+    cluttered = bool(left.var(0).sum() > CLUTTER * patterns.var(0).sum())
+    left, room = _moving(left, episodes_of(sample)[rows]), most - known.shape[1]
     directions = torch.linalg.eigh(left.T @ left)[1].flip(1)[:, :CANDIDATES]
     directions = directions[:, (left @ directions).std(0) > NEW * (patterns @ directions).std(0)]
-    if (
-        cluttered
-        and directions.numel()
-        and most > known.shape[1]
-        and sample.description.actions.size
-    ):
-        forecast, candidates = QuickForecasts(sample, known), standardised(patterns @ directions)
-        informed, blind, _ = forecast(torch.cat([known, candidates], 1), candidates)
-        floor = 0.01 * blind.square().sum(0).diag() + 1e-6 * torch.eye(blind.shape[1])
-        left_over, mixes = eigh(informed.T @ informed + floor, blind.T @ blind + floor)
-        reached = (candidates @ torch.from_numpy(mixes[:, left_over < 1 - LEAST_GAIN])).T
-        best = forecast(known, known).mean().typical_share if len(reached) else 0.0
-        for candidate in reached[: min(TRIED, most - known.shape[1])]:
-            more = _joined(found, candidate)
-            if (error := forecast(more, known).mean().typical_share) < HELPS * best:
-                found, best = more, error
+    if not (cluttered and directions.numel() and room > 0 and sample.description.actions.size):
+        return known, cluttered
+    forecast, candidates = QuickForecasts(sample, known), standardised(patterns @ directions)
+    informed, blind, _ = forecast(torch.cat([known, candidates], 1), candidates)
+    floor = 0.01 * blind.square().sum(0).diag() + 1e-6 * torch.eye(blind.shape[1])
+    left_over, mixes = eigh(informed.T @ informed + floor, blind.T @ blind + floor)
+    reached = (candidates @ torch.from_numpy(mixes[:, left_over < 1 - LEAST_GAIN])).T
+    found, best = known, forecast(known, known).mean().typical_share
+    for candidate in reached[: min(TRIED, room)]:
+        more = _joined(found, candidate)
+        if (error := forecast(more, known).mean().typical_share) < HELPS * best:
+            found, best = more, error
     return found, cluttered
