@@ -12,7 +12,7 @@ from latent_ssm.model.api import LatentSSM
 
 SIDE = 256
 RADIUS = 3
-FRAMES = 7
+FRAMES = 6
 
 
 def marked(frames: np.ndarray, points: np.ndarray) -> np.ndarray:

@@ -26,11 +26,12 @@ def choose_scenes(model: LatentSSM, held_out: Pool) -> None:
     for index in model.decodable("image") if usable else []:
         forecasts = _Forecasts(model, held_out, index)
         left = 0.0 if model.config.show_scene else forecasts.left_by_scene()
-        if left < 0.9:
-            chosen.append(index)
-            motion = forecasts.motion()
-            model.samples[f"scene.{index}.motion"] = motion.cpu()
-            model.samples[f"scene.{index}.weights"] = forecasts.blend(motion).cpu()
+        if left < 1:
+            weights, blended = forecasts.blend(motion := forecasts.motion())
+            if (left := min(left, blended)) < 0.9:
+                chosen.append(index)
+                model.samples[f"scene.{index}.motion"] = motion.cpu()
+                model.samples[f"scene.{index}.weights"] = weights
         if model.config.show_scene is None:
             reason = f"It leaves {left:.0%} of the error of held-out frames."
             choice = "yes" if index in chosen else "no"
@@ -91,18 +92,24 @@ class _Forecasts:
         penalty = 0.02 * float(changes.square().sum(0).mean()) + 1e-9
         return ridge(changes, torch.cat(moves).cpu(), penalty).to(self.pool.device)
 
-    def blend(self, motion: Tensor) -> Tensor:
-        """[L, G]: the weights of the scene's layers that give the least squared error."""
-        terms, misses = [], []
+    def blend(self, motion: Tensor) -> tuple[Tensor, float]:
+        """The weights [L, G] of the scene's layers that give forecasts the least squared error,
+        and the share of the decoder's RMS error that they leave."""
+        terms, misses, plain = [], [], 1e-12
         for part in self.parts:
             (scene, numbers, true), codes = self._read(part), self.forecast[part]
-            placed, layers, gates = scene.layers(self.decoder(codes), codes, numbers, motion)
+            placed, layers, gates = scene.layers(
+                frames := self.decoder(codes), codes, numbers, motion
+            )
             some = torch.randperm(true[0].numel())[:PIXELS].to(true.device)
             layers, gates = (
                 x.flatten(2)[..., some] for x in (layers, gates.expand(-1, *true.shape))
             )
             terms.append((layers[:, None] * gates).flatten(2).flatten(0, 1).T.cpu().double())
             misses.append((true - placed).flatten(1)[:, some].reshape(-1, 1).cpu().double())
-        design = torch.cat(terms)
+            plain += float((true - frames.clamp(0, 1)).flatten(1)[:, some].square().sum())
+        design, target = torch.cat(terms), torch.cat(misses)
         penalty = 1e-3 * float(design.square().sum(0).mean()) + 1e-9
-        return ridge(design, torch.cat(misses), penalty).view(len(layers), len(gates)).float()
+        weights = ridge(design, target, penalty)
+        left = (float((design @ weights - target).square().sum()) / plain) ** 0.5
+        return weights.view(len(layers), len(gates)).float(), left
