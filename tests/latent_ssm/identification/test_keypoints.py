@@ -119,6 +119,20 @@ def test_what_differs_only_between_episodes_gets_no_coordinate():
     assert found.guess.shape[1] == 1
 
 
+@pytest.mark.parametrize(("extra", "count"), [(1, 2), (2, 1)])
+def test_one_more_coordinate_is_kept_only_if_the_others_need_it(extra, count):
+    leader, clutter = np.random.default_rng(0).normal(size=(2, 30, 61))
+    signals = np.stack([np.roll(leader, 4, 1), leader, clutter], 2)[..., [0, extra]]
+    values = torch.tensor(signals).flatten(0, 1).float()
+
+    def find(count):
+        return freedoms.Coordinates(values[:, :count], values[:, :count], True, 1)
+
+    torch.manual_seed(0)
+    sample = Trajectories.from_arrays(signals, dt=0.1)
+    assert freedoms.one_more_if_it_helps(sample, find(1), find).found == count
+
+
 def test_a_pattern_that_no_point_shows_is_added_if_it_helps_forecasts(machines):
     def pulled_by_a_load(x, u):
         return np.stack([8 * np.sin(3 * x[:, 1]) * u[:, 1] - 2 * x[:, 0], u[:, 0]], 1)

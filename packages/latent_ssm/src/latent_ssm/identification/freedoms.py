@@ -101,6 +101,20 @@ def find_freedoms(
     return Coordinates(known.float(), known.float(), torch.tensor(True), found or known.shape[1])
 
 
+def one_more_if_it_helps(
+    sample: Trajectories, found: Coordinates, find: Callable[[int], Coordinates]
+) -> Coordinates:
+    """A link that seldom goes over the top has a second coordinate that is small on average.
+
+    Without it, the first is ambiguous. `find` gives a number of coordinates.
+    """
+    if found.found >= MOST_COORDINATES:
+        return found
+    more, forecast = find(found.found + 1), QuickForecasts(sample, found.guess)
+    without, with_ = (forecast(x.guess, found.guess).mean().typical_share for x in (found, more))
+    return more._replace(found=more.guess.shape[1]) if with_ < (1 - LEAST_GAIN) * without else found
+
+
 def further_freedoms(
     sample: Trajectories, known: Tensor, patterns: Tensor, most: int = MOST_COORDINATES
 ) -> tuple[Tensor, bool]:

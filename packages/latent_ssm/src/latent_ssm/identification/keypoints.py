@@ -16,6 +16,7 @@ from latent_ssm.identification.freedoms import (
     episodes_of,
     find_freedoms,
     further_freedoms,
+    one_more_if_it_helps,
 )
 from latent_ssm.identification.painting import PaintingTask
 from latent_ssm.identification.quick_forecasts import LEAST_GAIN, Misses, QuickForecasts
@@ -123,7 +124,10 @@ class KeypointSearch:
         from_kept = partial(QuickForecasts(self.sample, features), features)
         count, size = self.config.coordinates, min(MOST_MOMENTS, len(points) // 16)
         passing = points[:, foreign].flatten(1)
-        freedoms = find_freedoms(features, from_kept, passing, episodes_of(self.sample), count)
+        find = partial(find_freedoms, features, from_kept, passing, episodes_of(self.sample))
+        freedoms = find(count)
+        if self.sample.description.actions.size and not (count or len(foreign)):
+            freedoms = one_more_if_it_helps(self.sample, freedoms, find)
         reason = f"They place the {len(kept)} points {why}, as closely as forecasts can."
 
         moments = Moments(self.encoder.frames.shape, size)
