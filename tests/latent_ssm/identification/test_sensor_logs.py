@@ -162,3 +162,9 @@ def test_the_end_of_a_short_log_counts():
     u = np.hstack([levels(600, 70), np.arange(600)[:, None] > 500])
     y = respond([1], [60, 1], u[:, :1] + 0.5 * u[:, 1:])
     assert miss(trained(y, u, field="linear"), y, u) < 0.05
+
+
+def test_no_network_is_tried_where_only_rounding_is_left():
+    u = levels(3000, 50)
+    model = trained((300 * respond([1], [5, 1], u, noise=0)).round(), u)
+    assert {each["kind"] for each in model.spec.findings["candidates"]} == {"linear"}

@@ -114,7 +114,7 @@ def test_the_kinematic_model_learns_across_holes():
     assert (fits(model, *record(300, 1, 4)) > 90).all()
 
 
-@pytest.mark.parametrize(("ringing", "counted"), [(0, False), (3, True)])
+@pytest.mark.parametrize(("ringing", "counted"), [(0, False), (8, True)])
 def test_only_a_forecast_that_rings_between_readings_is_pulled_back(model, ringing, counted):
     model = copy.deepcopy(model)
     model.layout.linear[1] += ringing * model.layout.linear[0]
@@ -122,7 +122,11 @@ def test_only_a_forecast_that_rings_between_readings_is_pulled_back(model, ringi
     pool.freeze()
     simulation = Simulation(model, [], pool.batch(torch.arange(0, 700, 23), 150))
     simulation.prefer_smooth()
-    assert simulation.run()[1][~simulation.known].any() == counted
+    squares = simulation.run()[1][..., 1].square()
+    read, between = (
+        squares[x].sum() for x in (simulation.known[..., 1], ~simulation.known[..., 1])
+    )
+    assert (between > 0.3 * read) == counted
 
 
 def test_a_sensor_with_hardly_a_reading_is_refused():

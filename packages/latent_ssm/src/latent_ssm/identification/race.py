@@ -9,6 +9,7 @@ import numpy as np
 from latent_ssm.errors import ConfigError
 from latent_ssm.identification import candidates
 from latent_ssm.identification.candidates import label, plain_spec, weights
+from latent_ssm.identification.signals import rounding_error
 from latent_ssm.identification.starts import NEARLY, SIZES, Start, Starts
 from latent_ssm.identification.structure import SHORT_DELAY, Structure
 from latent_ssm.identification.subspace import Linear
@@ -225,7 +226,9 @@ class Race:
         start, linear = self._linear()
         winner, reason, forced = linear, "No other kind was tried.", self.config.field == "modal"
         hurried = self.trials.interrupted or (self.config.steps or LEAST_STEPS) < LEAST_STEPS
-        skipped = self.alone or ((hurried or linear.score < EXACT) and not forced)
+        # Below the rounding, a network would only learn the levels that were recorded by heart.
+        exact = linear.score < max(EXACT, NEARLY * rounding_error(self.structure.signals))
+        skipped = self.alone or ((hurried or exact) and not forced)
         if rivals := [] if skipped else self._rivals(start, linear):
             rival = min(rivals, key=self._merit)
             no_larger = label(rival.spec)[1] <= start.model.size

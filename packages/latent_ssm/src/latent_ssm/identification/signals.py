@@ -13,6 +13,7 @@ RIDGE = 1e-9  # of a standardised signal's variance: collinear and constant sign
 MOST_WINDOWS = 12_000
 MOST_TERMS = 240  # lags of all signals, in a regression on the past
 LEAST_ROWS = 2000  # with which a test that finds nothing says something
+COARSE = 0.1  # of its spread: a sensor with larger steps may be a switch, and not rounded
 LEAST_REST = 5  # samples
 LONGEST_DELAY = 128  # samples
 
@@ -143,6 +144,13 @@ def innovations(signals: Signals, feedthrough: bool) -> np.ndarray:
             misses = residuals(y[:, -1], y[:, :-1], u if feedthrough else u[:, :-1])
             variances[signals.steps == step] = misses.var(0)[signals.steps == step]
     return variances + RIDGE
+
+
+def rounding_error(signals: Signals) -> float:
+    """The RMSE that the sensors' resolution alone leaves, as a geometric mean over them."""
+    columns = zip(signals.codes.T, signals.known.T, strict=True)
+    steps = np.array([np.diff(np.unique(y[known])).min(initial=1) for y, known in columns])
+    return float(np.exp(np.log(steps).mean()) / 12**0.5) if steps.max() < COARSE else 0.0
 
 
 def dead_time(signals: Signals) -> int:
