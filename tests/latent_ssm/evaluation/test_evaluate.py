@@ -13,6 +13,8 @@ from latent_ssm.evaluation import lookup, windows
 from latent_ssm.evaluation.curves import steadied_ratio, thumbnails
 from latent_ssm.evaluation.held_out import divide
 from latent_ssm.model.effects import InputEffect
+from latent_ssm.training.pool import Pool
+from latent_ssm.training.scenes import choose_scenes
 
 
 def curve(result, kind):
@@ -148,7 +150,10 @@ def test_labels_that_only_the_test_data_has_are_scored_on_another_part(camera_mo
 
 def test_frames_are_forecast_in_the_scene_that_predict_draws(camera_model, footage):
     model, data = copy.deepcopy(camera_model), footage(1)[:1]
-    model.revise(scenes=(0,))
+    model.revise(config=model.config.model_copy(update={"show_scene": True}))
+    pool = Pool(model, data)
+    pool.freeze()
+    choose_scenes(model, pool)
     n, frames, u = model.history, data[0].observations[None], data[0].actions[None]
     frames[:, :, 0] = 90  # a bar that training never saw
     predicted = model.predict(frames[:, :n], u[:, : n - 1], u[:, n - 1 : n + 4])[0]

@@ -14,5 +14,6 @@ def test_a_history_stays_long_only_to_average_noise(memory, noise, expected):
     pushes = signal.lfilter([1], [1, -memory], rng.normal(size=(3000, 1)), axis=0)
     kicks = pushes + 0.1 * rng.normal(size=pushes.shape)
     places = signal.lfilter([0, 1], [1, -1.9, 0.92], kicks, axis=0)
-    signals = Signals(places + noise * rng.normal(size=places.shape), pushes, np.array([3000]))
+    readings = places + noise * rng.normal(size=places.shape)
+    signals = Signals(readings, pushes, np.array([3000]), np.isfinite(readings))
     assert shorter_history(signals, 1, 10, 4) == expected
