@@ -246,7 +246,7 @@ def test_moments_that_forecast_better_stay_without_their_stray_coordinates(
 
     def compare(sample, points, codes):
         seen.append(codes.shape[1])
-        return cameras.Comparison(*errors[:2], (torch.arange(seen[0]) == 0) & errors[2], True)
+        return cameras.Comparison(*errors[:2], (torch.arange(seen[0]) == 0) & errors[2], False)
 
     monkeypatch.setattr(cameras, "_compare", compare)
     monkeypatch.setattr(keypoints, "FIRST_SHARE", 0.001)
@@ -256,10 +256,23 @@ def test_moments_that_forecast_better_stay_without_their_stray_coordinates(
     latent_ssm.fit(latent_ssm.build(spec), data, Config(steps=10, device="cpu"), progress=False)
 
 
-@pytest.mark.parametrize("settled", [False, True])
-def test_the_better_forecast_decides_and_only_a_tie_asks_what_is_left_to_gain(settled):
-    choices = [cameras.Comparison(x, 0.15, None, settled).favours_points for x in (0.1, 0.15, 0.2)]
-    assert choices == [True, not settled, False]
+@pytest.mark.parametrize("missed", [False, True])
+def test_the_better_forecast_decides_and_only_a_tie_asks_what_moments_miss(missed):
+    errors = (0.1, 0.13, 0.17, 0.25)
+    choices = [cameras.Comparison(x, 0.15, None, missed).favours_points for x in errors]
+    assert choices == [True, missed, missed, False]
+
+
+@pytest.mark.parametrize("blur", [0, 0.3])
+def test_moments_miss_nothing_where_only_the_dynamics_are_hard(machines, blur):
+    states, _ = machines.simulate(machines.spring, 2, episodes=40)
+    sample = Trajectories.from_arrays(states, dt=0.1)  # no forecast is told the inputs
+    place = torch.tensor(states[..., :1] / states[..., 0].std()).flatten(0, 1).float()
+    torch.manual_seed(0)
+    points = torch.stack([10 * place, 5 * place], 2)
+    result = cameras._compare(sample, points, place + blur * torch.randn_like(place))
+    assert result.by_moments > cameras.WELL_FORECAST
+    assert result.missed == bool(blur)
 
 
 def test_keypoints_repeat_exactly_on_frames_of_any_size(machines):

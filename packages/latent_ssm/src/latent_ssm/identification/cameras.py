@@ -14,6 +14,8 @@ from latent_ssm.errors import DataError
 from latent_ssm.identification.freedoms import episodes_of, find_freedoms
 from latent_ssm.identification.keypoints import (
     EXPLAINED,
+    TURNED_SHARE,
+    UPRIGHT_SHARE,
     Descend,
     KeypointSearch,
     lengths,
@@ -28,6 +30,7 @@ from latent_ssm.identification.quick_forecasts import (
     has_enough_windows,
 )
 from latent_ssm.model.encoders.base import Anchors, Survey
+from latent_ssm.model.encoders.coordinates import SAMPLE, unexplained
 from latent_ssm.model.encoders.keypoints import CELL
 from latent_ssm.model.encoders.moments import MomentEncoder
 from latent_ssm.model.images import ENCODER_PIXELS, Frames
@@ -36,19 +39,21 @@ from latent_ssm.model.spec import Guess
 LEAST_STEPS, LEAST_MINUTES = 4000, 1.0  # in the budget, for points to find anything in a round
 MOST_CHANNELS = 4
 WELL_FORECAST = 0.2  # of holding still's error, by a quick forecast
-TIE = 1.1  # errors within this factor are alike, for forecasts so quick
+# Errors within this factor are a tie. The rest of the points' training would take as much from the
+# time of the dynamics, whose error falls about in proportion to it.
+TIE = 1 / (1 - TURNED_SHARE - UPRIGHT_SHARE)
 
 
 class Comparison(NamedTuple):
     by_points: float  # the error, as a share of holding still's
     by_moments: float
     stray: Tensor  # [Q]: which of the moments' coordinates are not on the machine
-    settled: bool  # whether moments forecast every freedom of the points well
+    missed: bool  # whether moments forecast poorly, and for want of seeing what points see
 
     @property
     def favours_points(self) -> bool:
-        """A tie goes to the points, which have most of their training to come, if that can help."""
-        return self.by_points < self.by_moments * (1 / TIE if self.settled else TIE)
+        """A tie goes to moments, the plainer encoder, unless they miss something."""
+        return self.by_points < self.by_moments * (TIE if self.missed else 1 / TIE)
 
 
 def survey_camera(sample: Trajectories, config: Config, descend: Descend) -> tuple[str, Survey]:
@@ -70,12 +75,12 @@ def survey_camera(sample: Trajectories, config: Config, descend: Descend) -> tup
             f"holding still's error from keypoints, and {result.by_moments:.0%} from moments."
         )
         if 1 / TIE < result.by_points / result.by_moments < TIE:
-            left = "little" if result.settled else "much"
-            reason += f" That is a tie, with {left} left for more training of keypoints to gain."
+            missed = "some" if result.missed else "little"
+            reason += f" That is a tie, and moments miss {missed} of the motion that points show."
         if result.favours_points:
             search.refine()
             kind, found = "keypoints", search.survey()
-        elif config.coordinates is None and not result.stray.all():
+        elif config.coordinates is None and result.stray.any() and not result.stray.all():
             found = _only(found, ~result.stray)
     found.guesses.insert(0, Guess(setting="encoder", choice=kind, reason=reason))
     return kind, found
@@ -86,6 +91,8 @@ def _only(found: Survey, kept: Tensor) -> Survey:
     assert found.anchors is not None
     prepared, guess, residuals, trusted = found.anchors
     count = int(kept.sum())
+    reason = f"Moments found {len(kept)}. The others follow nothing that the machine explains."
+    fewer = Guess(setting="coordinates", choice=str(count), reason=reason)
     return replace(
         found,
         coordinates=count,
@@ -93,10 +100,7 @@ def _only(found: Survey, kept: Tensor) -> Survey:
         codes=found.codes[:, kept],
         calibration=found.calibration | {"head.linear": found.calibration["head.linear"][kept]},
         anchors=Anchors(prepared, guess[:, kept], residuals[:, kept], trusted),
-        guesses=[
-            g.model_copy(update={"choice": str(count)}) if g.setting == "coordinates" else g
-            for g in found.guesses
-        ],
+        guesses=[fewer if g.setting == "coordinates" else g for g in found.guesses],
     )
 
 
@@ -142,5 +146,14 @@ def _compare(sample: Trajectories, points: Tensor, codes: Tensor) -> Comparison:
     logs = torch.stack([by_points.share, own.share]).log()
     grounds = [logs[:, :cut], logs[:, cut:][:, ~stray[cut:]]]
     first, second = torch.stack([x.mean(1) for x in grounds if x.numel()]).mean(0).exp().tolist()
-    settled = own.share[:cut].max() < WELL_FORECAST
-    return Comparison(first, second, stray[cut:], bool(settled))
+    # Poor forecasts may be the fault of the dynamics, which no other encoder would mend.
+    unseen = _misplaced(freedoms, codes) > by_points.informed[:cut] / 2
+    missed = own.share[:cut].max() > WELL_FORECAST and unseen.any()
+    return Comparison(first, second, stray[cut:], bool(missed))
+
+
+def _misplaced(freedoms: Tensor, codes: Tensor) -> Tensor:
+    """[F]: the mean error of `freedoms` [N, F] as a smooth function of `codes` [N, Q]."""
+    rows = torch.randperm(len(codes))[:SAMPLE]
+    left = unexplained(freedoms[rows].double(), codes[rows].double(), torch.arange(len(rows)))
+    return left.abs().mean(0)
