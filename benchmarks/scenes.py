@@ -13,6 +13,7 @@ import torch
 from benchmarks import jobs, scene_footage, scene_sets, scoring
 from benchmarks.jobs import OURS, Job, Scores
 from latent_ssm import LatentSSM, Trajectories
+from latent_ssm.data import splits
 from latent_ssm.model.readout import Readout
 from latent_ssm.training.pool import Pool
 
@@ -20,6 +21,7 @@ FOOTAGE = {"apple": scene_footage.apple, "humanoid": scene_footage.humanoid}
 DRAWN = [f"drawn-{seed}" for seed in range(20)]
 HORIZONS = {"apple": 60, "humanoid": 30}
 SIMULATED_HORIZON = 10
+TUNING_SHARE = 0.2  # of the training data, which stands in for the test
 
 
 def start_rows(data: Trajectories, history: int, steps: int) -> np.ndarray:
@@ -83,6 +85,8 @@ def work(arguments: argparse.Namespace, job: Job) -> jobs.Result:
     else:
         training, test = scene_sets.recorded(job.system, arguments.cache)
     steps, guesses = HORIZONS.get(job.system, SIMULATED_HORIZON), []
+    if job.group == "tuning":
+        training, test = splits.split(training, TUNING_SHARE, 2 * steps)
 
     def score(model: Any) -> Scores:
         if job.method == OURS:
@@ -103,8 +107,9 @@ def jobs_of(arguments: argparse.Namespace, scene: str, method: str) -> Iterator[
     else:
         settings = jobs.peer_settings(method, "pendulum")
     seconds = arguments.seconds or (120 if scene == "apple" else 300)
+    given = {"threads": arguments.threads, "group": arguments.group, "settings": settings}
     for seed in arguments.seeds or [0]:
-        yield Job(scene, method, seed, seconds, settings=settings, cpu_clock=arguments.cpu_clock)
+        yield Job(scene, method, seed, seconds, cpu_clock=arguments.cpu_clock, **given)
 
 
 def main() -> None:
