@@ -138,7 +138,8 @@ def _compare(sample: Trajectories, points: Tensor, codes: Tensor) -> Comparison:
     places, passing = points[:, kept].flatten(1), points[:, foreign].flatten(1)
     from_kept = partial(forecast, places)
     freedoms = find_freedoms(places, from_kept, passing, episodes_of(sample), None).guess
-    forecast, cut = QuickForecasts(sample, freedoms), freedoms.shape[1]
+    # The clearest freedom sets the horizon. The jitter of a faint one would cut it to a few frames.
+    forecast, cut = QuickForecasts(sample, freedoms[:, :1]), freedoms.shape[1]
     targets = torch.cat([freedoms, codes], 1)
     by_points, own = (forecast(signals, targets).mean() for signals in (freedoms, codes))
     unreached = own.gain < LEAST_GAIN / 2
@@ -147,8 +148,9 @@ def _compare(sample: Trajectories, points: Tensor, codes: Tensor) -> Comparison:
     grounds = [logs[:, :cut], logs[:, cut:][:, ~stray[cut:]]]
     first, second = torch.stack([x.mean(1) for x in grounds if x.numel()]).mean(0).exp().tolist()
     # Poor forecasts may be the fault of the dynamics, which no other encoder would mend.
-    unseen = _misplaced(freedoms, codes) > by_points.informed[:cut] / 2
-    missed = own.share[:cut].max() > WELL_FORECAST and unseen.any()
+    # The points' own jitter in a faint freedom passes for up to a forecast's error.
+    unseen = _misplaced(freedoms, codes) / by_points.informed[:cut]
+    missed = own.share[:cut].max() > WELL_FORECAST and (unseen[0] > 0.5 or unseen.max() > 1)
     return Comparison(first, second, stray[cut:], bool(missed))
 
 
