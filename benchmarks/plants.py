@@ -239,6 +239,25 @@ def hanging(rng: Rng) -> Plant:
     return Plant(record, 15_000, noise=0.005, horizon=500)
 
 
+def servo(rng: Rng) -> Plant:
+    """A slide with dry friction that repeats one move under feedback, tested with pushes added."""
+    drag, friction = rng.uniform(1e-3, 4e-3), rng.uniform(0.1, 0.4)
+    speeds = np.repeat(rng.uniform(0.2, 1, 4), 500) * np.tile(np.arange(500) < 400, 4)
+    cycle = np.convolve(np.concatenate([speeds, -speeds]), np.ones(100) / 100)
+
+    def record(count: int, test: bool) -> Log:
+        wanted = np.resize(cycle, count).cumsum()
+        pushes = 0.02 * test * steps(rng, count, 1, 300)[:, 0] * (np.arange(count) % 400 < 40)
+        q, v, log = 0.0, 0.0, []
+        for goal, push in zip(wanted, pushes, strict=True):
+            log.append((q, u := 3e-3 * (goal - q) - 0.1 * v + push))
+            v += u - drag * (v + friction * np.tanh(200 * v)) + 1e-4 * rng.normal()
+            q += v
+        return tuple(np.hsplit(np.array(log), 2))
+
+    return Plant(record, 20_000, noise=1e-6, horizon=4000)
+
+
 KINDS = [
     linear,
     structure,
@@ -253,6 +272,7 @@ KINDS = [
     released,
     swing,
     hanging,
+    servo,
 ]
 PLANTS = {kind.__name__: kind for kind in KINDS}
 

@@ -7,6 +7,7 @@ from scipy import signal
 import latent_ssm
 from latent_ssm import Config, Trajectories
 from latent_ssm.errors import ConfigError
+from latent_ssm.identification.signals import Signals, repeats_itself
 
 
 def levels(count, hold, seed=0, inputs=1):
@@ -88,6 +89,44 @@ def test_heat_that_follows_the_square_of_a_fast_input():
     u = (0.6 + 0.4 * levels(4500, 100)) * np.sin(0.9 * np.arange(4500))[:, None]
     y = respond([0.03], [1, 0.03], u**2)
     assert miss(trained(y, u, field="modal", order=1, steps=150), y, u) < 0.1
+
+
+def on_a_spring(u, force):
+    """The places of a unit mass, on which `force(place, speed)` acts beside the input."""
+    x, places = np.zeros(2), []
+    for (push,) in u:
+        places.append(x[:1])
+        for _ in range(4):
+            middle = x + np.array([x[1], push + force(*x)]) / 8
+            x = x + np.array([middle[1], push + force(*middle)]) / 4
+    return np.array(places) + 0.003 * np.random.default_rng(1).normal(size=u.shape)
+
+
+def test_a_stiffening_spring_has_its_poles_and_forecasts_at_a_finer_step():
+    u = 0.09 * levels(4500, 8)
+    y = on_a_spring(u, lambda q, v: -0.09 * (q + 0.5 * q**3) - 0.06 * v)
+    model = trained(y, u, field="modal", order=2, steps=300)
+    pole = latent_ssm.equilibrium(model, [0.0]).poles[0]
+    assert (pole.real, abs(pole.imag)) == pytest.approx((-0.03, 0.2985), abs=0.003)
+    n = model.history
+    finer = model.predict(y[None, :n], u[None, : n - 1], u[None, n - 1 : 300].repeat(4, 1), dt=0.25)
+    assert np.std(finer[0, 3::4] - y[n:301]) < 0.02 * y.std()
+
+
+def test_dry_friction_holds_a_small_push():
+    u = 0.09 * levels(4500, 8)
+    y = on_a_spring(u, lambda q, v: -0.09 * q - 0.02 * v - 0.01 * np.tanh(v / 0.005))
+    model = trained(y, u, field="modal", order=2, steps=300)
+    rest = np.zeros((1, model.history, 1)), np.zeros((1, model.history - 1, 1))
+    # With no friction, it would swing out to 0.09.
+    assert abs(model.predict(*rest, np.full((1, 10, 1), 0.004))).max() < 0.035
+
+
+@pytest.mark.parametrize(("period", "repeats"), [(900, True), (6000, False)])
+def test_a_log_that_repeats_its_moves_is_noticed(period, repeats):
+    noise = 0.05 * np.random.default_rng(2).normal(size=(6000, 2))
+    u = np.resize(levels(period, 30, inputs=2), (6000, 2)) + noise
+    assert repeats_itself(Signals(u, u, np.array([6000]), np.isfinite(u))) is repeats
 
 
 def test_a_long_dead_time():

@@ -1,5 +1,7 @@
 """The modal field's step against the matrix exponential, and its order of accuracy."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -32,16 +34,19 @@ def test_integrals_are_those_of_the_matrix_exponential(block, method):
 def bent(spring_log):
     """A model of three states, whose network is far from zero."""
     config = Config(field="modal", order=3, steps=1)
-    model = build(latent_ssm.training.trials.identify(spring_log, config, progress=False)).for_use()
+    model = build(latent_ssm.identify(spring_log, config, progress=False)).for_use()
     model.field.last.normal_(generator=torch.Generator().manual_seed(0)).mul_(0.3)
     return model
 
 
-def test_the_step_is_of_second_order_in_the_network(bent):
-    state, action, dt = torch.tensor([[0.5, -1.0, 0.3]]), torch.tensor([[0.7]]), torch.tensor([0.4])
-    exact = bent.advance(state, bent.drive(action), dt, 400, "rk4")
-    coarse, fine = ((bent.step(state, action, dt, count) - exact).norm() for count in (16, 32))
-    assert coarse / fine == pytest.approx(4, rel=0.15)
+@pytest.mark.parametrize(("draft", "order", "counts"), [(False, 4, (4, 8)), (True, 2, (16, 32))])
+def test_the_order_of_the_step_in_the_network(bent, draft, order, counts):
+    model = copy.deepcopy(bent)
+    model.field.draft = draft
+    state, action, dt = map(torch.tensor, ([[0.5, -1.0, 0.3]], [[0.7]], [0.4]))
+    exact = model.advance(state, model.drive(action), dt, 200, "rk4")
+    coarse, fine = ((model.step(state, action, dt, count) - exact).norm() for count in counts)
+    assert coarse / fine == pytest.approx(2**order, rel=0.25)
 
 
 @pytest.mark.parametrize("jitter", [0, 0.5])

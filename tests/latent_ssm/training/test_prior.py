@@ -11,6 +11,7 @@ from latent_ssm.training.optimisers.prior import SPREAD, Prior
 
 class Layer(nn.Module):
     held_at_zero, held_at_start, units = ("last",), ("first",), ("last", "first")
+    doubtful = ()
 
     def __init__(self):
         super().__init__()

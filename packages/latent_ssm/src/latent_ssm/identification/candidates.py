@@ -10,9 +10,11 @@ from latent_ssm.errors import ConfigError
 from latent_ssm.identification import subspace
 from latent_ssm.identification.starts import Start
 from latent_ssm.identification.structure import Structure
+from latent_ssm.model.fields.curves import UNITS
 from latent_ssm.model.spec import Guess, Part, Spec
 
 WIDTH, LEAST_WIDTH, NUMBERS_PER_WEIGHT = 16, 4, 4
+QUICK_WEIGHTS = 1500  # up to which the steps of a simulation set the pace of training
 BATCH_STEPS = 12_800  # in the windows of one iteration, at first
 NAMES = {"linear": "linear", "modal": "linear plus network"}
 PLAIN_KEYS = ("order", "feedthrough", "dead_time", "from_rest")
@@ -79,6 +81,12 @@ def weights(base: Spec, size: int, width: int) -> int:
     return size * (3 + inputs + 3 * outputs) + width * (3 * size + 2 * inputs + outputs)
 
 
+def has_curves(base: Spec, size: int, width: int) -> bool:
+    """Whether there is room for them. A large model needs its time for what it has."""
+    own = base.coordinates * (UNITS + 2) * (size + 2)
+    return weights(base, size, width) + own < QUICK_WEIGHTS
+
+
 def width_for(base: Spec, size: int, rows: int) -> int:
     width, most = WIDTH, rows * base.coordinates / NUMBERS_PER_WEIGHT
     while width > LEAST_WIDTH and weights(base, size, width) > most:
@@ -104,6 +112,9 @@ def plain_spec(base: Spec, structure: Structure, start: Start, width: int = 0) -
     layout = {"size": model.size, "integrators": model.integrators, "feedthrough": feedthrough}
     field = {"width": width, "least_decay": model.least_decay}
     tensors = subspace.calibration(model, start.noisy, start.gains, feedthrough, structure.horizon)
+    field["draft"] = width > 0
+    if width and has_curves(base, model.size, width):
+        field["curves"], tensors["field.curves.probes"] = True, subspace.probes(model)
     changes = {
         "timing": structure.timing.model_copy(update={"lags": len(start.gains)}),
         "layout": Part.model_validate(
@@ -139,7 +150,9 @@ def explained(winner: Spec, structure: Structure, scores: Scores, reason: str) -
         {"kind": kind, "order": order, "error": score, "chosen": (kind, order) == (name, size)}
         for (kind, order), score in scores.items()
     ]
+    settings = {key: value for key, value in winner.field.settings.items() if key != "draft"}
     changes = {
+        "field": winner.field.model_copy(update={"settings": settings}),
         "guesses": (*(x for x in winner.guesses if x.setting not in replaced), *guesses),
         "findings": winner.findings | {"candidates": candidates},
         "stages": winner.stages if config.stages == Config().stages else config.stages,

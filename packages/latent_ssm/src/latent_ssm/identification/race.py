@@ -139,12 +139,14 @@ class Race:
         return start, plain
 
     def _merit(self, outcome: Outcome) -> float:
-        """Its score, less where it leaves out a level that foretells nothing.
+        """Its score, allowing for what a held-out block cannot show.
 
-        A held-out block has the training data's origin, so it cannot show what that gains.
+        That has the training data's origin, so leaving out a level that foretells nothing gains
+        nothing there. If it also has the same moves, a large network may know them by heart.
         """
         idle = {*self.structure.idle, *self.drifting} & set(candidates.integrators_of(outcome.spec))
-        return outcome.score / (FREE_ORIGIN if idle else 1)
+        by_heart = self.structure.repeats and outcome.spec.layout.kind != "plain"
+        return outcome.score * (DECISIVE if by_heart else 1) / (FREE_ORIGIN if idle else 1)
 
     def _climb(self, start: Start, best: Outcome, sizes: Sequence[int]) -> tuple[Start, Outcome]:
         """Try `sizes` in turn. Fewer states must lose little, and more must gain clearly."""
@@ -182,12 +184,17 @@ class Race:
             own, its = self.passed_over.model.size, tuple(self.passed_over.model.integrators)
             others = (own - 1 if own > 2 * len(its) > 0 else own + 2,) * (not self.config.order)
             wanted = [(own, its), (size, free), *((n, its) for n in others)]
+        # A linear model's last states may only mimic a nonlinearity, such as friction.
+        name = label(linear.spec)[0]
+        close = [n for (k, n), x in self.scores.items() if k == name and x < CLOSE * linear.score]
+        if (fewest := min(close, default=size)) < min(n for n, _ in wanted) and size <= 16:
+            wanted.append((fewest, free))
         for other in filter(None, (self.starts.at(*each) for each in wanted)):
             base, states = self.kinematic, other.model.size
             width = candidates.width_for(base, states, len(self.structure.signals.codes))
             if weights(base, states, width) < MOST_WEIGHTS or self.config.field == "modal":
                 spec = plain_spec(base, self.structure, other, width)
-                fitted = linear.spec.calibration if other is start else spec.calibration
+                fitted = spec.calibration | (linear.spec.calibration if other is start else {})
                 specs.append(spec.model_copy(update={"calibration": fitted}))
         return specs
 
@@ -240,5 +247,7 @@ class Race:
             reason = (
                 f"After a brief fit, the held-out error is {linear.score:.3g} for a linear model, "
                 f"and {rival.score:.3g} for the best other."
+            ) + " The log repeats its moves, which a large network learns by heart." * (
+                self.structure.repeats
             )
         return candidates.explained(winner.spec, self.structure, self.scores, reason)

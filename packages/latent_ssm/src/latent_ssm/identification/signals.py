@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Self
 
 import numpy as np
+from scipy import signal
 
 from latent_ssm.data.arrays import spans_of
 from latent_ssm.data.missing import interpolated
@@ -16,6 +17,7 @@ LEAST_ROWS = 2000  # with which a test that finds nothing says something
 COARSE = 0.1  # of its spread: a sensor with larger steps may be a switch, and not rounded
 LEAST_REST = 5  # samples
 LONGEST_DELAY = 128  # samples
+ALIKE = 0.1  # of their variance: inputs that differ by less make the same move
 
 
 @dataclass(frozen=True)
@@ -216,6 +218,17 @@ def starts_at_rest(codes: np.ndarray, actions: np.ndarray) -> bool:
         return False
     moves = np.linalg.norm(codes[steps:] - codes[:-steps], axis=1)
     return bool(np.linalg.norm(codes[: steps + 1].std(0)) < 0.05 * np.quantile(moves, 0.9))
+
+
+def repeats_itself(signals: Signals) -> bool:
+    """Whether the last tenth of a long log's inputs, or 2,000 rows of it, was applied before."""
+    count = min(len(signals.actions) // 10, LEAST_ROWS)
+    earlier, last = np.split(signals.actions, [-count])
+    if len(earlier) < LEAST_ROWS or not last.size:
+        return False
+    sizes = signal.fftconvolve(np.square(earlier).sum(1), np.ones(count), "valid")
+    distances = sizes - 2 * signal.correlate(earlier, last, "valid")[:, 0] + np.square(last).sum()
+    return bool(distances.min() < ALIKE * count * last.var(0).sum() - 1e-6)
 
 
 def memory(signals: Signals, longest: int) -> int:

@@ -16,6 +16,7 @@ from latent_ssm.identification.signals import (
     dead_time,
     level_is_idle,
     memory,
+    repeats_itself,
     starts_at_rest,
 )
 from latent_ssm.identification.timescales import lags_to_span, stride_to_span
@@ -43,6 +44,7 @@ class Structure:
     sensors: dict[int, str]  # by coordinate, those that are no angle
     integrators: tuple[int, ...] | None  # as the user gave them
     idle: tuple[int, ...]  # the coordinates whose level foretells nothing
+    repeats: bool  # whether the log makes the same moves again and again
     guesses: list[Guess]
 
     @property
@@ -160,5 +162,6 @@ def find_structure(
         sensors=sensors,
         integrators=integrators,
         idle=tuple(i for i in list(sensors)[:MOST_TESTED] if level_is_idle(signals, i, angles)),
+        repeats=repeats_itself(signals),
         guesses=guesses,
     )

@@ -200,6 +200,13 @@ def misses(model: Linear, gains: np.ndarray, y: np.ndarray, u: np.ndarray) -> np
         return np.asarray((states @ model.c.T - wanted)[len(gains) :].swapaxes(0, 1))
 
 
+def probes(model: Linear) -> np.ndarray:
+    """[Q, 2, D]: what gives each sensor's level and its rate from the state, with a spread of 1."""
+    rows = np.stack([model.c, model.c @ model.a], 1)
+    spreads = np.sqrt((rows @ model.spread[: model.size, : model.size] * rows).sum(2))
+    return np.asarray(rows / np.where(spreads > 0, spreads, 1)[..., None], np.float32)
+
+
 def calibration(
     model: Linear, noisy: NoisyLinear, gains: np.ndarray, feedthrough: bool, horizon: int
 ) -> Arrays:

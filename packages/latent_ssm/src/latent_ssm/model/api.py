@@ -24,8 +24,6 @@ from latent_ssm.model.readout import Readout
 from latent_ssm.model.spec import Spec
 from latent_ssm.model.strides import strides_for
 
-MAX_SUBSTEPS = 100_000
-
 
 class LatentSSM(Network):
     """A continuous-time state-space model, ds/dt = f(s, u), with its encoder and decoder.
@@ -139,19 +137,9 @@ class LatentSSM(Network):
     ) -> tuple[Tensor, Tensor, Tensor]:
         """The states [B, H, D], their coordinates [B, H, Q], and the seconds [B, H] to each."""
         start = arguments.as_tensor("state", state, ("B", self.state_size)).float()
-        if dt is not None and (times is not None or not 0 < dt < np.inf):
-            raise DataError(f"dt is {dt}; expected a positive number of seconds, or times alone.")
-        if steps is not None and steps < 1:
-            raise DataError(f"steps is {steps}; expected 1 or more.")
-        if times is not None:
-            times = arguments.stamps("times", times, len(start), steps or "H")
-            steps = times.shape[1]
-        vectors = arguments.action_tensor(
-            self.description.actions, future_actions, (len(start), steps or "H"), "future_actions"
+        vectors, dts = arguments.future_steps(
+            self.description.actions, future_actions, len(start), self.dt, dt, times, steps
         )
-        dts = torch.full(vectors.shape[:2], dt or self.dt)
-        if times is not None:
-            dts = arguments.durations("times", times, from_zero=True)
         if solver is not None and (solver == "discrete" or solver not in get_args(Solver)):
             raise ConfigError(
                 f"Unknown solver {solver!r}; expected one of {get_args(Solver)[:-1]}."
@@ -164,19 +152,6 @@ class LatentSSM(Network):
         if note := beyond_data(self, codes, vectors):
             warnings.warn(note, ExtrapolationWarning, stacklevel=3)
         return states, codes, dts.cumsum(1)
-
-    def substeps_for(self, seconds: float) -> int:
-        """Solver steps for an interval, so that none is much longer than those of training."""
-        stride_dt = self.timing.stride_dt
-        if self.spec.solver == "discrete" and abs(seconds / stride_dt - 1) > 0.01:
-            raise DataError(f"The discrete predictor takes steps of {stride_dt:g} s only.")
-        count = max(1, int(np.ceil(seconds / stride_dt * self.spec.substeps - 0.25)))
-        if count > MAX_SUBSTEPS:
-            raise DataError(
-                f"A step of {seconds:g} s is too long for a model trained on steps of "
-                f"{self.dt:g} s. Times are in seconds, counted from the state."
-            )
-        return count
 
     def decode(self, states: Values, actions: Values = None, *, scene: Values = None) -> Values:
         """Observations [..., *shape] from states [..., D], in the form of the training data.

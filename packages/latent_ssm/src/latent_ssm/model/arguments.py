@@ -137,3 +137,27 @@ def from_now(times: Values, future_times: Values, batch: int) -> Values:
         return future_times
     now = stamps("times", times, batch, "n")[:, -1:]
     return stamps("future_times", future_times, batch, "H") - now
+
+
+def future_steps(
+    inputs: Actions,
+    future_actions: Values,
+    batch: int,
+    usual_dt: float,
+    dt: float | None,
+    times: Values,
+    steps: int | None,
+) -> tuple[Tensor, Tensor]:
+    """The actions [B, H, m] of a rollout, and the seconds [B, H] for which each is held."""
+    if dt is not None and (times is not None or not 0 < dt < np.inf):
+        raise DataError(f"dt is {dt}; expected a positive number of seconds, or times alone.")
+    if steps is not None and steps < 1:
+        raise DataError(f"steps is {steps}; expected 1 or more.")
+    if times is not None:
+        times = stamps("times", times, batch, steps or "H")
+        steps = times.shape[1]
+    vectors = action_tensor(inputs, future_actions, (batch, steps or "H"), "future_actions")
+    dts = torch.full(vectors.shape[:2], dt or usual_dt)
+    if times is not None:
+        dts = durations("times", times, from_zero=True)
+    return vectors, dts

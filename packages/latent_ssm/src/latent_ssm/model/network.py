@@ -1,8 +1,8 @@
 """The model as pure tensor functions. `LatentSSM` adds checks and NumPy around it."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
-from itertools import accumulate, chain, pairwise
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import torch
@@ -17,13 +17,11 @@ from latent_ssm.model.fields.base import FIELDS
 from latent_ssm.model.gaps import latest
 from latent_ssm.model.layers import no_limits
 from latent_ssm.model.layouts.base import LAYOUTS, Step
-from latent_ssm.model.solvers import FIXED_STEP, Flow, integrate
+from latent_ssm.model.ode import Ode
 from latent_ssm.model.spec import Spec
 from latent_ssm.model.strides import merge_steps, strides_for
 
 DECODE_ROWS = 64
-EVEN = 1e-5  # steps that differ by this share are taken as equal
-UNEVEN_STEPS = 128  # whose exponentials are held at once
 Keywords = Mapping[str, Mapping[str, nn.Module]]  # the user's modules, by part and by keyword
 
 
@@ -35,16 +33,14 @@ class Sensor(NamedTuple):
     mean: float
 
 
-class Network(nn.Module):
-    """Observations are lists with one tensor for each stream, and actions are vectors [..., m]
-    in the user's units, one-hot if they are discrete. Encoders give Q coordinates, the layout
-    makes a state of D numbers from their history, and the field moves it.
+class Network(Ode):
+    """Observations are lists with one tensor for each stream. Encoders give Q coordinates, the
+    layout makes a state of D numbers from their history, and the field moves it.
     """
 
     action_low: Tensor
     action_high: Tensor
     code_range: Tensor  # [2, Q], in the training data
-    bounds: Tensor  # [2, D]: where a sensor saturates, or else where a runaway forecast is held
 
     def __init__(self, spec: Spec, own: Keywords) -> None:
         super().__init__()
@@ -81,10 +77,6 @@ class Network(nn.Module):
         self.register_buffer("action_high", torch.zeros(inputs, dtype=dtype))
         self.register_buffer("code_range", no_limits(spec.coordinates))
         self.register_buffer("bounds", no_limits(self.layout.size))
-
-    @property
-    def device(self) -> torch.device:
-        return self.bounds.device
 
     @property
     def each_encoder(self) -> list[Encoder]:
@@ -235,111 +227,9 @@ class Network(nn.Module):
         observations, actions, dts = self.thin(observations, actions, dts, gaps)
         return self.observe(self.embed(observations), actions, dts, gaps)
 
-    def drive(self, actions: Tensor) -> Tensor:
-        return self.field.drive(self.actions(actions))
-
-    @property
-    def fixed_solver(self) -> str:
-        """The model's solver, or in place of an adaptive one, RK4."""
-        solver = self.spec.solver
-        return solver if solver in (*FIXED_STEP, "exponential", "discrete") else "rk4"
-
-    def _flow(self, dt: Tensor, substeps: int | None, solver: str | None) -> Flow:
-        count, solver = substeps or self.spec.substeps, solver or self.spec.solver
-        if self.spec.solver == "discrete":
-            return lambda states, drive: self.field.bind(drive)(states) + self.layout.centre
-
-        def flow(states: Tensor, drive: Tensor) -> Tensor:
-            span = dt / self.field.time_unit
-            if solver == "exponential":
-                (part,) = self.field.flows(span[None] / count if span.ndim else span / count)
-                return self._repeated(part, count, True, states, drive)
-            moved = integrate(self.field.bind(drive), states.contiguous(), span, solver, count)
-            return moved.clamp(self.bounds[0, :, None], self.bounds[1, :, None])
-
-        return flow
-
-    def _repeated(
-        self, flow: Flow, count: int, bounded: bool, states: Tensor, drive: Tensor
-    ) -> Tensor:
-        for _ in range(count):
-            states = flow(states, drive)
-        return states.clamp(*self.bounds[..., None]) if bounded else states
-
-    def flows(
-        self, dts: Tensor, substeps: Sequence[int | None], solver: str | None
-    ) -> Iterator[Flow]:
-        """`_flow` for each of `dts` [B, H]. Exponentials are taken together, or only once."""
-        if (solver or self.spec.solver) != "exponential":
-            yield from (self._flow(*each, solver) for each in zip(dts.T, substeps, strict=True))
-            return
-        counts = [count or self.spec.substeps for count in substeps]
-        spans = dts.T / (self.field.time_unit * dts.new_tensor(counts)[:, None])
-        flows: Iterable[Flow]
-        if exporting := torch.compiler.is_compiling():  # a graph has no branches
-            flows = self.field.flows(spans)
-        elif spans.numel() and torch.allclose(spans, spans[0, 0], rtol=EVEN, atol=0):
-            flows = self.field.flows(spans[0, 0]) * len(counts)
-        else:
-            flows = chain.from_iterable(map(self.field.flows, spans.split(UNEVEN_STEPS)))
-        bounded = exporting or bool(self.bounds.isfinite().any())
-        for flow, count in zip(flows, counts, strict=True):
-            yield partial(self._repeated, flow, count, bounded)
-
-    def advance(
-        self,
-        state: Tensor,
-        drive: Tensor,
-        dt: Tensor,
-        substeps: int | None = None,
-        solver: str | None = None,
-    ) -> Tensor:
-        """`step`, for an action that `drive` has encoded already."""
-        return self._flow(dt, substeps, solver)(state.T, drive).T
-
-    def step(
-        self, state: Tensor, action: Tensor, dt: Tensor, substeps: int | None = None
-    ) -> Tensor:
-        """The state [B, D] after holding `action` [B, m] for `dt` [B] seconds."""
-        return self.advance(state, self.drive(action), dt, substeps)
-
-    def unroll(
-        self,
-        state: Tensor,
-        actions: Tensor,
-        dts: Tensor,
-        substeps: int | Sequence[int] | None = None,
-        solver: str | None = None,
-    ) -> Tensor:
-        """The states [B, H, D] after each of the actions [B, H, m], held for `dts` [B, H]."""
-        counts = substeps if isinstance(substeps, Sequence) else [substeps] * dts.shape[1]
-        states, drives = [state.T], self.drive(actions).unbind(1)
-        for flow, drive in zip(self.flows(dts, counts, solver), drives, strict=True):
-            states.append(flow(states[-1], drive))
-        return torch.stack(states[1:]).permute(2, 0, 1).contiguous()
-
-    def derivative(self, state: Tensor, action: Tensor) -> Tensor:
-        """ds/dt [B, D], per second."""
-        free = self.bounds[0] < self.bounds[1]  # a constant sensor is pinned
-        return free * self.field.bind(self.drive(action))(state.T).T / self.field.time_unit
-
     def without_input_lags(self, states: Tensor) -> Tensor:
         """The numbers of states [..., D] that belong to the machine itself."""
         return states[..., [i for i in range(self.layout.size) if i not in self.layout.input_lags]]
-
-    def output(self, states: Tensor, actions: Tensor | None = None) -> Tensor:
-        """The coordinates [..., Q] of states [..., D], under the actions applied from them on.
-
-        Only a layout with feedthrough reads the actions. Without them it gives its best guess.
-        """
-        reads = actions is not None and self.layout.feedthrough
-        return self.layout.output(states, self.actions(actions) if reads else None)
-
-    def output_along(self, states: Tensor, actions: Tensor) -> Tensor:
-        """[B, H, Q], for what `unroll` made of `actions` [B, H, m]. The last action is held."""
-        if not self.layout.feedthrough:
-            return self.output(states)
-        return self.output(states, torch.cat([actions[:, 1:], actions[:, -1:]], 1))
 
     def restore(self, codes: Tensor, stream: int, scene: Tensor | None = None) -> Tensor:
         """Coordinates [..., Q] -> one stream [..., *shape] as recorded. NaN passes through.

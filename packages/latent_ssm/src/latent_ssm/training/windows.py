@@ -12,7 +12,7 @@ from latent_ssm.training.feed import Feed
 from latent_ssm.training.pool import Batch, Pool
 
 SOON, SPIKE = 50, 2  # steps of a forecast; rows of an excursion that may be a sensor's fault
-FAVOUR = 0.8  # the farthest 1% of the windows are then drawn ten times as often as the average
+FAVOUR = 0.8  # the farthest 1% of the windows are then drawn five times as often as the average
 
 
 def _resting(pool: Pool) -> list[int]:
@@ -48,7 +48,9 @@ def favouring_extremes(pool: Pool) -> Tensor:
     far = ndimage.minimum_filter1d(far, SPIKE + 1)
     peaks = ndimage.maximum_filter1d(far, SOON * timing.stride)
     ranks = stats.rankdata(-np.roll(peaks, -(timing.lags + SOON // 2) * timing.stride)) / len(far)
-    return torch.from_numpy((ranks + 0.01) ** -FAVOUR)
+    chances = (ranks + 0.01) ** -FAVOUR
+    # Half are drawn evenly, or a record of small signals would hardly count beside large ones.
+    return torch.from_numpy(chances + chances.mean())
 
 
 def draw_windows(

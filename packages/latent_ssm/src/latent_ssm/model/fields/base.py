@@ -15,8 +15,10 @@ class Field(nn.Module):
     Actions reach it standardised. Time is in units of `time_unit` seconds.
     """
 
+    draft = False  # whether its own step may be a cheaper and rougher one
     held_at_zero: tuple[str, ...] = ()  # the weights that a prior holds there, by name
     held_at_start: tuple[str, ...] = ()
+    doubtful: tuple[str, ...] = ()  # those [k, n] whose columns it may shrink away, each alone
     units: tuple[str, ...] = ()  # a hidden layer's weights: out of it [k, n], then into it [n, ...]
 
     def __init__(self, layout: Layout, width: int = 0) -> None:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from latent_ssm.model.fields.base import Field, register_field
+from latent_ssm.model.fields.curves import Curves
 from latent_ssm.model.layouts.plain import PlainLayout
 from latent_ssm.model.solvers import Flow, Rate
 
@@ -62,12 +63,22 @@ class ModalField(Field):
     diagonal: Tensor  # [K, 1, K, 1]
     partners: Tensor  # [D]: the other state of each one's block
 
-    def __init__(self, layout: PlainLayout, width: int, least_decay: float | None) -> None:
-        """With a `least_decay` for real poles, in a unit of time, A is held stable."""
+    def __init__(
+        self,
+        layout: PlainLayout,
+        width: int,
+        least_decay: float | None,
+        curves: bool = False,
+        draft: bool = False,
+    ) -> None:
+        """With a `least_decay` for real poles, in a unit of time, A is held stable.
+
+        With `curves`, the network has further units for each sensor.
+        """
         super().__init__(layout)
         size, drives, count = layout.size, 1 + layout.inputs, (layout.size + 1) // 2
         self.size, self.order, self.width = size, layout.order, width
-        self.least_decay, self.inputs = least_decay, layout.inputs
+        self.least_decay, self.inputs, self.draft = least_decay, layout.inputs, draft
         self.blocks = nn.Parameter(torch.zeros(count, 2, 2))
         self.forcing = nn.Parameter(torch.zeros(size, drives))
         if layout.integrators:
@@ -78,6 +89,12 @@ class ModalField(Field):
             self.last = nn.Parameter(torch.zeros(size, width))
             self.held_at_zero, self.held_at_start = ("last",), ("first", "first_forcing")
             self.units = ("last", *self.held_at_start)
+        self.curves = Curves(layout.coordinates, size) if curves else None
+        if self.curves:
+            self.held_at_zero += ("curves.bends",)
+            # Friction that only fitted noise would still set the poles at rest, being so steep.
+            self.doubtful = ("curves.friction",)
+            self.held_at_start += ("curves.probes", "curves.log_steepness", "curves.shifts")
         self.register_buffer("speeds", torch.ones(size, 1))
         self.register_buffer("read", layout.read.clone(), persistent=False)
         self.register_buffer("diagonal", torch.eye(count)[:, None, :, None], persistent=False)
@@ -99,6 +116,14 @@ class ModalField(Field):
     def drive(self, actions: Tensor) -> Tensor:
         return pad(actions, (1, 0), value=1.0)
 
+    def _layers(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The weights into the units from the state and from the drive, and those out of them."""
+        if self.curves is None:
+            return self.first, self.first_forcing, self.last
+        first, forcing, last = self.curves.layers(self.inputs)
+        first, forcing = torch.cat([self.first, first]), torch.cat([self.first_forcing, forcing])
+        return first, forcing, torch.cat([self.last, last], 1)
+
     def _parts(self) -> Callable[[Tensor, Tensor], tuple[Tensor, Rate]]:
         """From states and drives: the linear rate there, and that plus the rest at any state."""
         matrix, forcing = self._dense(self._scaled_blocks()), self.speeds * self.forcing
@@ -106,12 +131,9 @@ class ModalField(Field):
         if self.order < self.size:
             sums = self.speeds * pad(self.integrands * self.read, (0, 0, self.order, 0))
         if self.width:
+            first, first_forcing, last = self._layers()
             # tanh z = 2 sigmoid 2z - 1, and a sigmoid takes a fifth of the time.
-            network = (
-                2 * self.first * self.read,
-                2 * self.first_forcing,
-                2 * self.speeds * self.last,
-            )
+            network = (2 * first * self.read, 2 * first_forcing, 2 * self.speeds * last)
             forcing = forcing - pad(network[2].sum(1, keepdim=True) / 2, (0, self.inputs))
 
         def parts(states: Tensor, drives: Tensor) -> tuple[Tensor, Rate]:
@@ -151,12 +173,23 @@ class ModalField(Field):
         return [partial(move, *pair) for pair in steps]
 
     def flows(self, dts: Tensor) -> list[Flow]:
-        """The exponential midpoint rule: exact for A, and of second order in the rest."""
+        """Exact for A, and of fourth order in the rest (Celledoni, Marthinsen and Owren, 2003).
+
+        A draft is the exponential midpoint rule.
+        """
         parts, exact = self._parts(), not self.width and self.order == self.size
 
         def flow(half: Move, whole: Move, states: Tensor, drives: Tensor) -> Tensor:
             linear, rate = parts(states, drives)
-            return whole(states, linear if exact else rate(half(states, rate(states))))
+            if exact:
+                return whole(states, linear)
+            k1 = rate(states)
+            k2 = rate(half(states, k1))
+            if self.draft:
+                return whole(states, k2)
+            k3 = rate(half(states, k2))
+            change = rate(half(whole(states, k1), 2 * (k3 - k1))) - k1
+            return half(whole(states, (k1 + k2 + k3) / 3 - change / 6), 2 / 3 * change)
 
         few = torch.compiler.is_compiling() or dts.requires_grad or dts.numel() <= 4 * NODES
         found = (integrals if few else interpolated_integrals)(self._scaled_blocks(), dts)

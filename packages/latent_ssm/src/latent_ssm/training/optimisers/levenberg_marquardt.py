@@ -23,6 +23,7 @@ REVIEW = 4  # iterations between looks at the progress
 STALLED = 0.01  # a fall in the loss between reviews, which is half that share of the error
 PATIENCE = 6  # stalled reviews: where data is thin, a network gains long after the loss stalls
 FIRST_STEPS = 12  # in which a new network grows, before the prior adapts to it
+DRAFTED = 0.55  # of a stage at the most, with the field's cheaper step
 VALIDATION_WINDOWS = 32
 LEAST_HORIZON = 10
 POOR = 0.25  # a mean squared error, as a share of the variance
@@ -72,7 +73,17 @@ class LevenbergMarquardt(Optimiser):
 
     def step(self, schedule: Schedule) -> dict[str, Tensor]:
         """Under torchrun, every process takes the same step."""
-        self.model.eval()
+        # Weights that only ever met the draft would make up for its error, and be the wrong ODE.
+        field, level = self.model.eval().field, int(self.batch[2])
+        early = level < LEVELS - 1 and schedule.stage_done < DRAFTED
+        usual = field.draft
+        field.draft = usual or (early and not self.model.metrics.get("steps"))
+        try:
+            return self._iterate(schedule)
+        finally:
+            field.draft = usual
+
+    def _iterate(self, schedule: Schedule) -> dict[str, Tensor]:
         generator = torch.Generator().manual_seed(hash((self.model.config.seed, schedule.at.step)))
         if schedule.at.optimiser_step == 0:
             self._shorten(generator)

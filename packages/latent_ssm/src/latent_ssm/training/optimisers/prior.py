@@ -39,6 +39,8 @@ class Prior:
                 last, *first = map(part.get_parameter, part.units)
                 self.groups.append(places[last].view_as(last).T)
                 self.groups.append(torch.cat([places[p].view(len(p), -1) for p in first], 1))
+        for doubtful in map(model.field.get_parameter, () if tuning else model.field.doubtful):
+            self.groups += places[doubtful].view_as(doubtful).split(1, 1)
         self.roots = [torch.eye(g.shape[1]).to(self.centre) / SPREAD for g in self.groups]
         self.tempering = TEMPERING if self.groups else 1.0
 
