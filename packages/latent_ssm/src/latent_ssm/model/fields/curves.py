@@ -12,8 +12,7 @@ from torch.nn.functional import pad
 STEEPNESS = (25.0, 0.3, 0.3, 0.3)
 SHIFTS = (0.0, -2.0, 0.0, 2.0)
 UNITS = len(STEEPNESS)
-# The weights out of the units are multiplied by these, so that one prior suits them all.
-FRICTION_SCALE, BEND_SCALE = 0.2, 5.0
+BEND_SCALE = 5.0  # a gentle unit needs large weights to bend, which the prior would deny it
 
 
 class Curves(nn.Module):
@@ -30,5 +29,5 @@ class Curves(nn.Module):
         steepness, (level, rate) = self.log_steepness.exp()[..., None], self.probes.split(1, 1)
         probes = torch.cat([rate, level.expand(-1, UNITS - 1, -1)], 1)
         offsets = pad(steepness * self.shifts[..., None], (0, inputs))
-        last = torch.cat([FRICTION_SCALE * self.friction[..., None], BEND_SCALE * self.bends], 2)
+        last = torch.cat([self.friction[..., None], BEND_SCALE * self.bends], 2)
         return (steepness * probes).flatten(0, 1), offsets.flatten(0, 1), last.flatten(1)

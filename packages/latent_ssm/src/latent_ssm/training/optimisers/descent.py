@@ -17,6 +17,7 @@ from latent_ssm.training.gauss_newton import Simulation
 from latent_ssm.training.optimisers.prior import Prior
 
 ROWS_PER_WEIGHT, LEAST_ROWS = 2, 192
+TELLING_LEADS = 100
 ATTEMPTS, CORRECTIONS = 5, 3
 
 
@@ -43,6 +44,7 @@ class Descent:
 
     def _independent(self, errors: Tensor, known: Tensor) -> float:
         """How many independent errors the training data is worth."""
+        errors = errors[:, :TELLING_LEADS]  # a longer horizon takes nothing from what these show
         alike = (errors[:, 1:] * errors[:, :-1]).sum((0, 1)) / (errors.square().sum((0, 1)) + 1e-20)
         shares = ((1 - alike) / (1 + alike)).clamp(1 / errors.shape[1], 1)
         shares *= known.float().mean((0, 1)).clamp(min=1e-3)
