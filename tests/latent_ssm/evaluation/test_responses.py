@@ -27,6 +27,15 @@ def test_the_spectral_estimate_meets_the_frequency_response():
     assert np.abs(gains / responses.frequency_response(SYSTEM, 0.1, speeds) - 1).max() < 0.1
 
 
+def test_an_input_that_does_nothing_gets_no_spectral_estimate():
+    pushes = np.random.default_rng(0).normal(size=(6000, 2))
+    readings = signal.dlsim(signal.cont2discrete(PLANT, 0.1), pushes[:, 0])[1]
+    data = Trajectories.from_arrays(readings[None], pushes[None, :-1], dt=0.1)
+    strong, idle = np.isfinite(responses.estimate_spectra(data).gains[:, 0]).mean(0)
+    assert strong > 0.95
+    assert idle < 0.05
+
+
 def test_a_run_shows_its_responses_guesses_and_physics(linear_model, log, tmp_path, monkeypatch):
     physics = [{"name": "mass", "value": 1.5, "standard_error": 0.02}]
     physics += [{"name": "drag", "value": 3.0, "standard_error": None}]

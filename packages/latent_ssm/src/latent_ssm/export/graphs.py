@@ -18,6 +18,7 @@ from latent_ssm.model.strides import strides_for
 
 MANIFEST = "model.json"
 TOLERANCE = 1e-4
+ENCODED_TOLERANCE = 1e-3  # a state rests on differences of readings, which magnify round-off
 ADAPTIVE_SUBSTEPS = 8  # a graph holds fixed steps only, so these stand in for an adaptive solver
 CHECKED_BATCH = 8
 MOST_OBSERVED = 500_000  # numbers in a history, for C and CasADi
@@ -192,7 +193,8 @@ def check(name: str, found: Mapping[str, np.ndarray], expected: Named) -> float:
     for key, tensor in expected.items():
         values = tensor.numpy()
         misses = np.abs(found[key].reshape(values.shape) - values)
-        allowed = TOLERANCE * max(key != "rate", np.abs(values).max())
+        allowed = ENCODED_TOLERANCE if key == "state" else TOLERANCE
+        allowed *= max(key != "rate", np.abs(values).max())
         if key in IN_USERS_UNITS:
             round_off = 10 * np.spacing(np.abs(values).max(0))
             misses, allowed = misses / (np.ptp(values, 0) + round_off / TOLERANCE), TOLERANCE

@@ -123,12 +123,12 @@ class Race:
         if free and (tried := self._try_linear(free)).score < NEARLY**2 * plain.score:
             self.drifting, self.passed_over = tuple(free.model.integrators), start
             return free, tried
+        if not idle and plain.score < max(4 * EXACT, 2 * self.floor):  # no drift spoils it
+            return start, plain
         free = self.starts.with_integrators(start, self.structure.levels, bool(order))
         if not set(idle) <= set(free.model.integrators if free else ()):
             free = self.starts.knee(idle, (order,) if order else SIZES) or free
-        # A further state that only holds an offset is for a model that drift spoils.
-        unspoilt = plain.score < max(4 * EXACT, 2 * self.floor)
-        if free is None or (unspoilt and free.model.size > start.model.size and not idle):
+        if free is None:
             return start, plain
         # Integrators extrapolate boldly. With no other evidence, they must be clearly better.
         tried, likely = self._try_linear(free), idle and free.model.size <= start.model.size

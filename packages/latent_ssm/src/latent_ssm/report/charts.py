@@ -10,6 +10,7 @@ import numpy as np
 from matplotlib import style
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import TightLayoutEngine
 from matplotlib.ticker import MaxNLocator
 
 from latent_ssm.evaluation.results import LEVEL, ErrorCurve, InputCheck, StateCheck, Trace
@@ -52,14 +53,22 @@ def data_uri(content: bytes, kind: str) -> str:
     return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
 
 
+def _laid_out(figure: Figure) -> Figure:
+    """In one pass. A figure that keeps its layout engine is measured three times when saved."""
+    TightLayoutEngine(pad=0.4).execute(figure)
+    return figure
+
+
 def embedded(figure: Figure) -> str:
     buffer = io.BytesIO()
-    figure.savefig(buffer, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Type")))
+    _laid_out(figure).savefig(
+        buffer, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Type"))
+    )
     return data_uri(buffer.getvalue(), "svg+xml")
 
 
 def new_chart(xlabel: str, ylabel: str, size: tuple[float, float] = SIZE) -> tuple[Figure, Axes]:
-    figure = Figure(size, layout="constrained")
+    figure = Figure(size)
     return figure, figure.add_subplot(xlabel=xlabel, ylabel=ylabel)
 
 
@@ -100,7 +109,7 @@ def shuffled_inputs(seconds: np.ndarray, check: InputCheck) -> Figure:
 
 
 def simulation(trace: Trace, channel: int, part: slice) -> Figure:
-    figure = Figure(TALL, layout="constrained")
+    figure = Figure(TALL)
     top, bottom = figure.subplots(2, sharex=True, height_ratios=(3, 1.2))
     time, read = trace.time[part], ~np.isnan(trace.measured[part, channel])
     measured, dots = trace.measured[part, channel][read], {"ls": "", "marker": ".", "ms": 3}
@@ -132,7 +141,7 @@ def correlations(values: np.ndarray, bound: float, first_lag: int) -> Figure:
     figure, axes = new_chart("lag (steps)", "correlation")
     lags = first_lag + np.arange(len(values))
     axes.axhspan(-bound, bound, color=BAND, lw=0)
-    axes.bar(lags, values, 0.6, color=np.where(abs(values) > bound, BASELINE, MODEL))
+    axes.vlines(lags, 0, values, np.where(abs(values) > bound, BASELINE, MODEL), lw=3)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     return figure
 
@@ -212,4 +221,4 @@ def losses(points: list[Json]) -> Figure:
 
 def save_learning_curve(points: list[Json], path: StrPath) -> None:
     with drawing(), replacing(path, Purpose.PREVIEW) as scratch:
-        validation(points).savefig(scratch, format="png", dpi=150)
+        _laid_out(validation(points)).savefig(scratch, format="png", dpi=150)

@@ -15,6 +15,7 @@ POINTS = 300
 SETTLED = 5.0  # time constants
 SEGMENTS, LONGEST_SEGMENT, SHORTEST_SEGMENT = 4, 4096, 32
 LEAST_COHERENCE = 0.5
+STANDARD_ERRORS = 4.0  # as if the segments did not overlap
 MOST_DOTS = 150
 
 
@@ -79,10 +80,14 @@ def estimate_spectra(data: Trajectories) -> Spectra | None:
     segments = signal.detrend(np.concatenate(pieces, 1), type="constant")
     lines = np.fft.rfft(segments * signal.get_window("hann", length))[..., 1:].transpose(2, 0, 1)
     u, y = lines[:, :inputs], lines[:, inputs:]  # [F, signals, segments]
-    gains = y @ np.linalg.pinv(u, rcond=1e-4)
-    unexplained = np.square(abs(y - gains @ u)).sum(2) / np.square(abs(y)).sum(2)
+    gains = y @ (inverse := np.linalg.pinv(u, rcond=1e-4))
+    left = np.square(abs(y - gains @ u)).mean(2)
+    unexplained = left / np.square(abs(y)).mean(2)
     power = np.square(abs(u)).sum(2)
     shown = (unexplained < 1 - LEAST_COHERENCE)[..., None] & (power > 1e-5 * power.max(0))[:, None]
+    # Beside a strong input, a weak one's gain is only what leaks from that.
+    variances = left[..., None] * np.square(abs(inverse)).sum(1)[:, None]
+    shown &= np.square(abs(gains)) > STANDARD_ERRORS**2 * variances
     speeds = 2 * np.pi * np.fft.rfftfreq(length, data.dt)[1:]
     # A sensor shows nothing beyond half the rate at which it is read.
     shares = np.hstack([1 - np.isnan(values[:]).mean(0) for values in data.streams.values()])
@@ -100,7 +105,7 @@ def step_chart(seconds: np.ndarray, changes: np.ndarray) -> Figure:
 def bode_chart(
     speeds: np.ndarray, gains: np.ndarray, spectra: Spectra | None, pair: tuple[int, int]
 ) -> Figure:
-    figure = Figure(TALL, layout="constrained")
+    figure = Figure(TALL)
     top, bottom = figure.subplots(2, sharex=True, height_ratios=(3, 2))
     phases = np.unwrap(np.angle(gains, deg=True), period=360)
     if spectra is not None and pair[0] < spectra.gains.shape[1]:
@@ -117,7 +122,7 @@ def bode_chart(
     top.set(ylabel="gain (dB)")
     bottom.set(xlabel="frequency (rad/s)", ylabel="phase (°)")
     bottom.xaxis.set_major_formatter("{x:g}")
-    bottom.tick_params(which="minor", labelbottom=False)
+    bottom.minorticks_off()  # they take longer to draw than all the rest
     add_legend(top)
     return figure
 
