@@ -104,8 +104,15 @@ class KeypointSearch:
 
     def points(self) -> Tensor:
         """Every point in every frame of the sample, [N, POINTS + 1, 2]."""
-        pairs = zip(self.frames.split(64), self.offsets.split(64), strict=True)
-        return torch.cat([self.encoder.points(frames / 255, shift) for frames, shift in pairs])
+        return self._of_frames(self.encoder.points, POINTS + 1, 2)
+
+    def _of_frames(self, work: Callable[[Tensor, Tensor], Tensor], *shape: int) -> Tensor:
+        """[N, *shape]: `work` on every steadied frame and its shift."""
+        # Small results kept in a list would stop the heap from reusing the space between them.
+        results = torch.empty(len(self.frames), *shape)
+        for rows in torch.arange(len(results)).split(64):
+            results[rows] = work(self.frames[rows] / 255, self.offsets[rows])
+        return results
 
     def refine(self) -> None:
         self.task.fresh = False
@@ -132,7 +139,7 @@ class KeypointSearch:
 
         moments = Moments(self.encoder.frames.shape, size)
         moments.fit(self.frames[random_rows(len(points), self.frames[0].numel())] / 255)
-        values = torch.cat([moments(frames / 255) for frames in self.frames.split(64)])
+        values = self._of_frames(lambda frames, _: moments(frames), size)
         most = 0 if count or len(foreign) else MOST_COORDINATES  # a passer-by is in every moment
         patterns = values * moments.strength
         guess, cluttered = further_freedoms(self.sample, freedoms.guess, patterns, most)
@@ -140,10 +147,8 @@ class KeypointSearch:
             freedoms = Coordinates(guess, guess, freedoms.trusted, guess.shape[1])
             reason += f" Patterns in the picture that improve those forecasts add {further}."
 
-        stabilised, size = (
-            self.encoder.stabiliser is not None,
-            size if further or not cluttered else 0,
-        )
+        stabilised = self.encoder.stabiliser is not None
+        size = size if further or not cluttered else 0
         encoder = self._encoder(kept.tolist(), stabilised, size)
         encoder.detector, encoder.stabiliser = self.encoder.detector, self.encoder.stabiliser
         if size:
