@@ -137,3 +137,12 @@ def test_without_inputs_the_signals_are_listed(save, tmp_path):
         assert ["u", "200", "100", "Hz", "0", "to", "2"] in lines
         assert ["y", "20", "10", "Hz", "-190", "to", "0"] in lines
         assert f"latent-ssm import {path} -o" in text
+
+
+def test_a_row_with_no_time_stamp_is_reported(tmp_path):
+    rows = [f"{'' if k == 3 else k},{k % 2},{k * k}" for k in range(12)]
+    (tmp_path / "log.csv").write_text("\n".join(["time,u,y", *rows]))
+    data, notes = read_with_notes(tmp_path / "log.csv", inputs="u", outputs="y")
+    assert data.time.tolist() == [0, 1, 2, *range(4, 12)]
+    assert any("1 row(s) with no time stamp, from line 5" in note for note in notes)
+    assert not any("is held" in note for note in notes)

@@ -91,7 +91,7 @@ def join(
     actions = np.zeros((len(lead.time), len(inputs)))
     for column, (signal, raw) in enumerate(zip(inputs, given[len(sensors) :], strict=True)):
         actions[:, column], changed = _held(signal, lead.time)
-        if empty_rows := len(raw.time) - len(signal.time):
+        if empty_rows := np.isfinite(raw.time).sum() - len(signal.time):
             notes.append(f"{signal.name!r} is held through {empty_rows:,} rows that lack it.")
         if changed:
             notes.append(

@@ -118,9 +118,13 @@ def _samples(table: Table, roles: Roles, rows: slice, options: Options) -> tuple
         starts = np.union1d(starts, np.flatnonzero(np.diff(runs)) + 1)
     starts = np.unique(starts[(starts > 0) & (starts < len(cells))])
     table = replace(table, cells=cells, notes=notes, starts=starts.tolist())
-    if clock:
-        return table, read_stamps(table, clock, options)
-    return table, Stamps((first + np.arange(len(cells))) * (roles.step or 0))
+    if not clock:
+        return table, Stamps((first + np.arange(len(cells))) * (roles.step or 0))
+    stamps = read_stamps(table, clock, options)
+    if len(unstamped := cells.index[~np.isfinite(stamps.seconds)]):
+        first_place = table.place(unstamped[0])
+        notes.append(f"left out {len(unstamped):,} row(s) with no time stamp, from {first_place}.")
+    return table, stamps
 
 
 def _repeats(stamps: pd.Series) -> bool:
