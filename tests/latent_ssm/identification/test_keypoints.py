@@ -24,7 +24,11 @@ def wander(rng, shape):
 
 
 def undriven(errors):
-    return lambda targets: Misses(errors, errors, errors)
+    def forecast(targets):
+        misses = errors[:, : targets.shape[1]]
+        return Misses(misses, misses, targets - targets.roll(1, 0))
+
+    return forecast
 
 
 def wall(rng, shape):
@@ -117,6 +121,18 @@ def test_what_differs_only_between_episodes_gets_no_coordinate():
     features = torch.stack([20 * swing, 3 * scenery], 1) + errors / 2
     found = freedoms.find_freedoms(features, undriven(errors), features[:, :0], EPISODES, None)
     assert found.guess.shape[1] == 1
+
+
+@pytest.mark.parametrize(("period", "count"), [(1100, 1), (37, 2)])
+def test_a_slow_drift_in_one_long_take_gets_no_coordinate(period, count):
+    phases = 2 * np.pi * np.arange(2000)[:, None] / [60, period]
+    places = np.sin(phases) * [20, 2] + np.random.default_rng(0).normal(0, 0.02, phases.shape)
+    sample = Trajectories.from_arrays(places[None], dt=0.02)
+    features, episodes = torch.tensor(places).float(), freedoms.episodes_of(sample)
+    torch.manual_seed(0)
+    forecast = partial(QuickForecasts(sample, features), features)
+    found = freedoms.find_freedoms(features, forecast, features[:, :0], episodes, None)
+    assert found.guess.shape[1] == count
 
 
 @pytest.mark.parametrize(("extra", "count"), [(1, 2), (2, 1)])

@@ -70,7 +70,7 @@ def find_freedoms(
     passing = torch.linalg.svd((foreign - foreign.mean(0)).double(), full_matrices=False)[0]
     passing = passing[:, :2] * len(features) ** 0.5
     known, left, found = features[:, :0], features[rows], None
-    largest, refusals = 0.0, 0
+    largest, farthest, refusals = 0.0, 0.0, 0
     while known.shape[1] < min(count or MOST_COORDINATES, features.shape[1]):
         direction = torch.from_numpy(eigh(left.T @ left, noise)[1][:, -1])
         direction = direction / direction.norm()
@@ -89,6 +89,9 @@ def find_freedoms(
                 for x in (known[rows, :1], left @ direction[:, None])
             )
             scenery = last < MOVING * first
+            if not (driven or scenery):  # a drift of the light is large only in the long run
+                alone = forecast(_left(guess[:, None], known, passing).float()).mean()
+                scenery = alone.holding_still - alone.informed < FAINT * farthest
             if scenery or (driven and (faint or foreign.numel())):
                 own = standardised(_left(guess[:, None], known, passing))
                 least = LEAST_GAIN if faint else LEAST_GAIN / 2
@@ -96,6 +99,8 @@ def find_freedoms(
                     passing, refusals = torch.cat([passing, own], 1), refusals + 1
                     left = _left(features[rows], known[rows], passing[rows])
                     continue
+        else:
+            farthest = float((errors.holding_still.double() @ direction).abs().mean())
         known = _joined(known, guess)
         left = _left(features[rows], known[rows], passing[rows])
     return Coordinates(known.float(), known.float(), torch.tensor(True), found or known.shape[1])
