@@ -141,7 +141,8 @@ def correlations(values: np.ndarray, bound: float, first_lag: int) -> Figure:
     figure, axes = new_chart("lag (steps)", "correlation")
     lags = first_lag + np.arange(len(values))
     axes.axhspan(-bound, bound, color=BAND, lw=0)
-    axes.vlines(lags, 0, values, np.where(abs(values) > bound, BASELINE, MODEL), lw=3)
+    colours = [BASELINE if abs(value) > bound else MODEL for value in values]
+    axes.vlines(lags, 0, values, colours, lw=3)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     return figure
 
