@@ -200,6 +200,7 @@ def test_logs_at_two_rates_each_need_their_own_history(machines):
     assert ahead[0] == pytest.approx(slow.states[:1], abs=1e-4)
 
 
+@pytest.mark.filterwarnings("error::latent_ssm.errors.ExtrapolationWarning")
 def test_a_constant_sensor_stays_put_and_hides_no_pole(machines):
     states, actions = machines.simulate(machines.spring, 2, episodes=50)
     model = fit(states * [1, 0] + [0, 5], actions)

@@ -5,14 +5,15 @@ from torch import Tensor
 from latent_ssm.model.network import Network
 
 MARGIN = 0.05  # of the recorded range, since no recording holds the very extremes
+ROUND_OFF = 1e-3  # of a standardised coordinate, which for a constant sensor has no range
 MOST_NAMED = 3
 
 
-def _excesses(values: Tensor, low: Tensor, high: Tensor) -> dict[int, float]:
+def _excesses(values: Tensor, low: Tensor, high: Tensor, least: float = 0) -> dict[int, float]:
     """For each column of `values` [..., n] that is out of range, its farthest value."""
     rows = values.detach().flatten(0, -2).to(low) if values.ndim > 1 else values[None].to(low)
     excess, where = (low - rows).maximum(rows - high).nan_to_num(0).max(0)
-    slack = MARGIN * (high - low) + 1e-6 * high.abs().clamp(max=1)
+    slack = (MARGIN * (high - low) + 1e-6 * high.abs().clamp(max=1)).clamp(min=least)
     return {i: float(rows[where[i], i]) for i in (excess > slack).nonzero()[:, 0].tolist()}
 
 
@@ -36,7 +37,8 @@ def beyond_data(model: Network, codes: Tensor | None, actions: Tensor | None = N
                 )
             elif value:
                 clauses.append(f"the action {i} was never taken")
-    outside = {} if codes is None else _excesses(codes, *model.code_range)
+    lowest, highest = model.code_range
+    outside = {} if codes is None else _excesses(codes, lowest, highest, ROUND_OFF)
     outside = {i: value for i, value in outside.items() if i not in model.layout.integrators}
     for index, sensor in model.sensors().items():
         if index in outside:
