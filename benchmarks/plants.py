@@ -258,6 +258,25 @@ def servo(rng: Rng) -> Plant:
     return Plant(record, 20_000, noise=1e-6, horizon=4000)
 
 
+def heaters(rng: Rng) -> Plant:
+    """Two that warm each other and radiate, in a log with only a few steps of each."""
+    slow, quick, coupling = rng.uniform(80, 200, 2), rng.uniform(10, 30), rng.uniform(0.2, 0.6)
+    gains, radiation, power = rng.uniform(0.5, 1.5, 2), rng.uniform(0, 0.5), rng.uniform(1, 1.6)
+
+    def step(x: np.ndarray, u: np.ndarray) -> np.ndarray:
+        hot, read = x[:2], x[2:]
+        heat = gains * u**power - hot - radiation * hot**2 + coupling * (hot[::-1] - hot)
+        return x + np.concatenate([heat / slow, (hot - read) / quick])
+
+    def record(count: int, test: bool) -> Log:
+        hold = 60 if test else 200
+        levels = rng.uniform(0, 1, (count // hold + 1, 2)).repeat(hold, 0)
+        u = np.column_stack([np.pad(levels[:, k], (10 + k * hold // 2, 0))[:count] for k in (0, 1)])
+        return run(step, [0, 0, 0, 0], u)[:, 2:], u
+
+    return Plant(record, 600, horizon=500)
+
+
 KINDS = [
     linear,
     structure,
@@ -273,6 +292,7 @@ KINDS = [
     swing,
     hanging,
     servo,
+    heaters,
 ]
 PLANTS = {kind.__name__: kind for kind in KINDS}
 

@@ -2,12 +2,14 @@
 
 import numpy as np
 import pytest
-from scipy import signal
+from scipy import signal, stats
 
 import latent_ssm
 from latent_ssm import Config, Trajectories
 from latent_ssm.errors import ConfigError
+from latent_ssm.identification.race import Outcome
 from latent_ssm.identification.signals import Signals, repeats_itself
+from latent_ssm.training.trials import BriefFits
 
 
 def levels(count, hold, seed=0, inputs=1):
@@ -207,3 +209,22 @@ def test_no_network_is_tried_where_only_rounding_is_left():
     u = levels(3000, 50)
     model = trained((300 * respond([1], [5, 1], u, noise=0)).round(), u)
     assert {each["kind"] for each in model.spec.findings["candidates"]} == {"linear"}
+
+
+@pytest.mark.parametrize(
+    ("errors", "field"),
+    [
+        ((0.75, 0.4, 1.2), "linear"),  # the best on average, by less than the folds differ
+        ((0.1, 0.9, 0.9), "modal"),
+        ((0.3, 0.2, 1.02), "modal"),
+    ],
+)
+def test_on_a_short_log_a_network_must_win_by_more_than_chance(monkeypatch, errors, field):
+    def scored(self, spec, *_):
+        own = {"linear": (1, 1, 1), "modal": errors}.get(spec.field.kind, (9, 9, 9))
+        return Outcome(stats.gmean(own), spec, own)
+
+    monkeypatch.setattr(BriefFits, "__call__", scored)
+    u = levels(600, 10)
+    data = Trajectories.from_arrays(respond([1], [9, 1], u + u**2)[None], u[None, :-1], dt=1.0)
+    assert latent_ssm.identify(data, progress=False).field.kind == field

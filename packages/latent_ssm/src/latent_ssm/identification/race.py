@@ -5,6 +5,7 @@ from operator import attrgetter
 from typing import NamedTuple, Protocol
 
 import numpy as np
+from scipy import stats
 
 from latent_ssm.errors import ConfigError
 from latent_ssm.identification import candidates
@@ -26,6 +27,7 @@ FREE_ORIGIN = 1.5  # the ratio of errors that it is worth
 EXACT = 5e-4  # an error, as a share of the spread, that is near the round-off of a simulation
 CLOSE, DECISIVE = 1.5, 5.0  # ratios of errors after a brief fit
 LEAST_GAIN = 0.03  # for which a model may be less plain
+STANDARD_ERRORS = 1.5  # of the folds' gains, for a rival that loses on some fold
 HISTORY_LOSSES = (1.2, 1.6)  # ratios of errors that the shorter histories are worth
 READINGS_PER_STATE = 4  # with which a history is long enough
 MOST_WEIGHTS = 3000  # beyond which an iteration takes many seconds
@@ -34,6 +36,7 @@ MOST_WEIGHTS = 3000  # beyond which an iteration takes many seconds
 class Outcome(NamedTuple):
     score: float  # the held-out error, or infinity
     spec: Spec  # with the fitted weights as its calibration
+    errors: tuple[float, ...]  # on each fold
 
 
 class Trials(Protocol):
@@ -148,6 +151,16 @@ class Race:
         by_heart = self.structure.repeats and outcome.spec.layout.kind != "plain"
         return outcome.score * (DECISIVE if by_heart else 1) / (FREE_ORIGIN if idle else 1)
 
+    def _is_no_fluke(self, rival: Outcome, linear: Outcome) -> bool:
+        """The folds of a short log disagree widely, and one of several rivals wins by chance."""
+        before, after = (
+            np.log(x.errors) + np.log(self._merit(x) / x.score) for x in (linear, rival)
+        )
+        gains = before - after
+        return (
+            len(gains) == 1 or gains.min() > 0 or gains.mean() > STANDARD_ERRORS * stats.sem(gains)
+        )
+
     def _climb(self, start: Start, best: Outcome, sizes: Sequence[int]) -> tuple[Start, Outcome]:
         """Try `sizes` in turn. Fewer states must lose little, and more must gain clearly."""
         trials, lowest, failures = self.trials, best.score, 0
@@ -237,17 +250,20 @@ class Race:
         exact = linear.score < max(EXACT, NEARLY * rounding_error(self.structure.signals))
         skipped = self.alone or ((hurried or exact) and not forced)
         if rivals := [] if skipped else self._rivals(start, linear):
-            rival = min(rivals, key=self._merit)
+            proven = [x for x in rivals if forced or self._is_no_fluke(x, linear)]
+            rival = min(proven or rivals, key=self._merit)
             no_larger = label(rival.spec)[1] <= start.model.size
             # A further state can hold any origin, so that alone must not win.
             bought = not no_larger and self._merit(linear) == linear.score
             judge = attrgetter("score") if bought else self._merit
-            if forced or self.margin * judge(rival) < judge(linear):
+            if forced or (proven and self.margin * judge(rival) < judge(linear)):
                 winner = rival
             reason = (
                 f"After a brief fit, the held-out error is {linear.score:.3g} for a linear model, "
                 f"and {rival.score:.3g} for the best other."
-            ) + " The log repeats its moves, which a large network learns by heart." * (
-                self.structure.repeats
             )
+            if not proven and rival.score < linear.score:
+                reason += " The parts of this short log disagree too much on that gain."
+            if self.structure.repeats:
+                reason += " The log repeats its moves, which a large network learns by heart."
         return candidates.explained(winner.spec, self.structure, self.scores, reason)

@@ -124,7 +124,8 @@ class BriefFits:
         if self.folds == 1:
             weights = {name: values.cpu().numpy() for name, values in model.state_dict().items()}
             spec = spec.model_copy(update={"calibration": weights})
-        return Outcome(parallel.largest(statistics.geometric_mean(errors))[0], spec)
+        shared = tuple(parallel.largest(*errors))
+        return Outcome(statistics.geometric_mean(shared), spec, shared)
 
     @property
     def folds(self) -> int:
