@@ -103,7 +103,7 @@ def methods(folder: Path) -> Timings:
         yield f"rollout, {count} x 100", lambda p=part: model.rollout(states[p], future[p])
         yield f"decode, {count}", lambda p=part: model.decode(states[p])
         yield f"linearize, {count}", lambda p=part: model.linearize(states[p], future[p, 0])
-    goal = model.decode(states.mean(0))
+    goal = model.decode(model.rollout(states[:1], 0 * future[:1].repeat(10, 1))[0, -1])  # at rest
     given, made = (seen[:1], past.actions[:1], future[:1]), dict[str, Any]()
     yield "predict, 1 x 100", lambda: model.predict(*given)
     yield "predict_bands, 1 x 100", lambda: model.predict_bands(*given)
