@@ -212,19 +212,22 @@ def test_no_network_is_tried_where_only_rounding_is_left():
 
 
 @pytest.mark.parametrize(
-    ("errors", "field"),
+    ("errors", "hold", "field"),
     [
-        ((0.75, 0.4, 1.2), "linear"),  # the best on average, by less than the folds differ
-        ((0.1, 0.9, 0.9), "modal"),
-        ((0.3, 0.2, 1.02), "modal"),
+        ((0.75, 0.4, 1.2), 10, "linear"),  # the best on average, by less than the folds differ
+        ((0.1, 0.9, 0.9), 10, "modal"),
+        ((0.3, 0.2, 1.02), 10, "modal"),
+        ((0.7, 0.7, 0.7), 10, "modal"),
+        ((0.7, 0.7, 0.7), 150, "linear"),  # three steps of the input
+        ((0.2, 0.2, 0.2), 150, "modal"),
     ],
 )
-def test_on_a_short_log_a_network_must_win_by_more_than_chance(monkeypatch, errors, field):
+def test_on_a_short_log_a_network_must_win_by_more_than_chance(monkeypatch, errors, hold, field):
     def scored(self, spec, *_):
         own = {"linear": (1, 1, 1), "modal": errors}.get(spec.field.kind, (9, 9, 9))
         return Outcome(stats.gmean(own), spec, own)
 
     monkeypatch.setattr(BriefFits, "__call__", scored)
-    u = levels(600, 10)
+    u = levels(600, hold)
     data = Trajectories.from_arrays(respond([1], [9, 1], u + u**2)[None], u[None, :-1], dt=1.0)
     assert latent_ssm.identify(data, progress=False).field.kind == field

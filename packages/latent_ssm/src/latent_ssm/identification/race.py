@@ -28,6 +28,7 @@ EXACT = 5e-4  # an error, as a share of the spread, that is near the round-off o
 CLOSE, DECISIVE = 1.5, 5.0  # ratios of errors after a brief fit
 LEAST_GAIN = 0.03  # for which a model may be less plain
 STANDARD_ERRORS = 1.5  # of the folds' gains, for a rival that loses on some fold
+FEW_MOVES_GAIN = 3.0  # the ratio of errors that a rival needs where the inputs seldom change
 HISTORY_LOSSES = (1.2, 1.6)  # ratios of errors that the shorter histories are worth
 READINGS_PER_STATE = 4  # with which a history is long enough
 MOST_WEIGHTS = 3000  # beyond which an iteration takes many seconds
@@ -157,6 +158,8 @@ class Race:
             np.log(x.errors) + np.log(self._merit(x) / x.score) for x in (linear, rival)
         )
         gains = before - after
+        if self.structure.few_moves and gains.mean() < np.log(FEW_MOVES_GAIN):
+            return False  # it would guess at every other setting of the inputs
         return (
             len(gains) == 1 or gains.min() > 0 or gains.mean() > STANDARD_ERRORS * stats.sem(gains)
         )
@@ -263,7 +266,7 @@ class Race:
                 f"and {rival.score:.3g} for the best other."
             )
             if not proven and rival.score < linear.score:
-                reason += " The parts of this short log disagree too much on that gain."
+                reason += " On so little data, that gain may be chance."
             if self.structure.repeats:
                 reason += " The log repeats its moves, which a large network learns by heart."
         return candidates.explained(winner.spec, self.structure, self.scores, reason)

@@ -231,6 +231,12 @@ def repeats_itself(signals: Signals) -> bool:
     return bool(distances.min() < ALIKE * count * last.var(0).sum() - 1e-6)
 
 
+def has_few_moves(actions: np.ndarray) -> bool:
+    """Whether inputs [N, m] change, but fewer than twice for each term of a quadratic in them."""
+    moves = np.diff(actions, axis=0).any(1).sum()
+    return bool(0 < moves < (actions.shape[1] + 1) * (actions.shape[1] + 2))
+
+
 def memory(signals: Signals, longest: int) -> int:
     """The steps, up to `longest`, over which the slowest reading changes by its own spread."""
     steps = 1

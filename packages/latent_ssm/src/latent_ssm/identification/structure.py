@@ -14,6 +14,7 @@ from latent_ssm.identification.signals import (
     Signals,
     coupling,
     dead_time,
+    has_few_moves,
     level_is_idle,
     memory,
     repeats_itself,
@@ -45,6 +46,7 @@ class Structure:
     integrators: tuple[int, ...] | None  # as the user gave them
     idle: tuple[int, ...]  # the coordinates whose level foretells nothing
     repeats: bool  # whether the log makes the same moves again and again
+    few_moves: bool  # whether they are too few to show how the plant bends
     guesses: list[Guess]
 
     @property
@@ -163,5 +165,6 @@ def find_structure(
         integrators=integrators,
         idle=tuple(i for i in list(sensors)[:MOST_TESTED] if level_is_idle(signals, i, angles)),
         repeats=repeats_itself(signals),
+        few_moves=has_few_moves(actions),
         guesses=guesses,
     )
