@@ -52,6 +52,12 @@ def _left(values: Tensor, known: Tensor, passing: Tensor) -> Tensor:
     return unexplained(left, torch.cat([known, passing], 1), some) if passing.numel() else left
 
 
+def _foreseen(misses: Misses) -> Tensor:
+    """[T]: how much of each target's mean move a forecast accounts for."""
+    mean = misses.mean()
+    return mean.holding_still - mean.informed
+
+
 def find_freedoms(
     features: Tensor, forecast: Forecast, foreign: Tensor, episodes: Tensor, count: int | None
 ) -> Coordinates:
@@ -89,14 +95,15 @@ def find_freedoms(
                 for x in (known[rows, :1], left @ direction[:, None])
             )
             scenery = last < MOVING * first
-            if not (driven or scenery):  # a drift of the light is large only in the long run
-                alone = forecast(_left(guess[:, None], known, passing).float()).mean()
-                scenery = alone.holding_still - alone.informed < FAINT * farthest
-            if scenery or (driven and (faint or foreign.numel())):
-                own = standardised(_left(guess[:, None], known, passing))
-                least = LEAST_GAIN if faint else LEAST_GAIN / 2
-                if not driven or forecast(own).mean().gain < least:
-                    passing, refusals = torch.cat([passing, own], 1), refusals + 1
+            if scenery or not driven or faint or foreign.numel():
+                own = _left(guess[:, None], known, passing)
+                if driven:
+                    least = LEAST_GAIN if faint else LEAST_GAIN / 2
+                    refused = forecast(standardised(own)).mean().gain < least
+                else:  # a drift of the light is large only in the long run
+                    refused = scenery or _foreseen(forecast(own.float())) < FAINT * farthest
+                if refused:
+                    passing, refusals = torch.cat([passing, standardised(own)], 1), refusals + 1
                     left = _left(features[rows], known[rows], passing[rows])
                     continue
         else:
